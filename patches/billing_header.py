@@ -8,8 +8,8 @@ from typing import Any
 
 from sglang.srt.plugins.hook_registry import HookType, plugin_hook
 
-from radixkv.engine import runtime
-from radixkv.shadow.billing_line import drop_billing_line
+from radixkv.config import runtime
+from radixkv.core.billing_line import drop_billing_line
 
 
 @plugin_hook(

@@ -21,7 +21,10 @@ _PARTS = {
     "evict": [f"{_CACHE}._evict", f"{_CACHE}.evict_host"],
     "insert": [f"{_CACHE}.checkpoint"],
     "poll": [f"{_SCHEDULER}._process_hicache_events"],
-    "report": ["radixkv.engine.worker.Worker.observe", "radixkv.engine.worker.Worker.run_command"],
+    "report": [
+        "radixkv.engine.scheduler.worker.Worker.observe",
+        "radixkv.engine.scheduler.worker.Worker.run_command",
+    ],
     "copy": [
         "sglang.srt.managers.cache_controller.HiCacheController.start_writing",
         "radixkv.engine.cpu.streams.Stream.run_until",

@@ -13,8 +13,8 @@ from typing import Any
 
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType, plugin_hook
 
-from radixkv.engine import transfer, worker
-from radixkv.engine.reporter import Reporter
+from radixkv.cache.reporter import Reporter
+from radixkv.engine.scheduler import transfer, worker
 
 _PACKAGE = "sglang.srt.disaggregation"
 _LOOP = f"{_PACKAGE}.decode.SchedulerDisaggregationDecodeMixin"

@@ -10,7 +10,8 @@ from typing import Any
 from sglang.srt.disaggregation.utils import FAKE_BOOTSTRAP_HOST
 from sglang.srt.plugins.hook_registry import HookType, plugin_hook
 
-from radixkv.engine import runtime, transfer
+from radixkv.config import runtime
+from radixkv.engine.scheduler import transfer
 
 _MOONCAKE = "sglang.srt.distributed.device_communicators.mooncake_transfer_engine.MooncakeTransferEngine"
 

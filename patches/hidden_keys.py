@@ -9,7 +9,7 @@ from typing import Any
 
 from sglang.srt.plugins.hook_registry import HookType, plugin_hook
 
-from radixkv.engine.flags import HIDDEN, SECRETS
+from radixkv.config.flags import HIDDEN, SECRETS
 
 _MODULE = "sglang.srt.sampling.watermarking.core"
 _FIELDS = {name.replace("-", "_") for name in SECRETS}

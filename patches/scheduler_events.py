@@ -10,9 +10,9 @@ from typing import Any
 
 from sglang.srt.plugins.hook_registry import HookType, plugin_hook
 
-from radixkv.engine import worker
-from radixkv.engine.facts import COMMAND_METHOD
-from radixkv.engine.reporter import Reporter
+from radixkv.cache.reporter import Reporter
+from radixkv.core.messages import COMMAND_METHOD
+from radixkv.engine.scheduler import worker
 
 _SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
 

@@ -11,7 +11,7 @@ from typing import Any
 from sglang.srt.managers import tokenizer_manager
 from sglang.srt.plugins.hook_registry import HookType, plugin_hook
 
-from radixkv.engine import runtime
+from radixkv.config import runtime
 
 
 @plugin_hook("sglang.srt.managers.tokenizer_manager.TokenizerManager.sigterm_watchdog", HookType.AROUND)

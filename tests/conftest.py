@@ -9,9 +9,9 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
-from radixkv.bench import seeded, warm
-from radixkv.bench.server import Server, merged
-from radixkv.engine.cpu import has_gpu
+from radixkv.engine.cuda import has_gpu
+from radixkv.harness import seeded, warm
+from radixkv.harness.server import Server, merged
 
 SMALL_TIERS = {
     "tiers": ["gpu", "host-memory", "nvme"],

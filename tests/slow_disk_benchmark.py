@@ -8,9 +8,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from radixkv.bench import seeded
-from radixkv.bench.server import Server, merged
-from radixkv.bench.walk import tier_settings
+from radixkv.harness import seeded
+from radixkv.harness.server import Server, merged
+from radixkv.harness.walk import tier_settings
 from tests.store.faults import ServerDisk
 
 ROUNDS = 15

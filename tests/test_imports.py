@@ -27,7 +27,7 @@ MAY_IMPORT = {
     "bench": LOWER | {"engine", "launch", "sglang", "torch"},
     "cli": LOWER | {"engine", "launch", "bench"},
 }
-NEEDS_NO_ENGINE = "radixkv.engine.keys"
+NEEDS_NO_ENGINE = "radixkv.core.keys"
 
 
 def folder_of(area):

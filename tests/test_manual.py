@@ -9,7 +9,7 @@ import pytest
 
 from radixkv import cli
 from radixkv.config import load
-from radixkv.engine.flags import server_flags
+from radixkv.config.flags import server_flags
 from radixkv.launch.__main__ import main as launch
 
 ROOT = Path(__file__).parents[1]

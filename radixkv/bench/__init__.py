@@ -1,1 +1,1 @@
-"""Benchmarks, and the means to start and drive a server."""
+"""Benchmarks, with a file or a folder for each subject."""

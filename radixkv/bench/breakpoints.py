@@ -13,7 +13,7 @@ from typing import Any
 
 import click
 
-from radixkv.bench import options
+from radixkv.harness import options
 
 # A system prompt's characters, then the number of messages and the characters of each.
 _SHAPES = [(1600, 1, 200), (16_000, 1, 200), (4000, 61, 200), (16_000, 61, 2000)]
@@ -39,16 +39,16 @@ def _cpu_us(work: Callable[[], object]) -> float:
 
 def _measure(tokenizer: Any, offsets: Any, body: dict[str, Any], rounds: int, folder: Path) -> dict[str, Any]:
     from radixkv.config import Settings
-    from radixkv.engine import facts
-    from radixkv.engine.http.exchange import Exchange
-    from radixkv.engine.http.prompt_cache.keeper import Keeper
+    from radixkv.core import messages
+    from radixkv.server.exchange import Exchange
+    from radixkv.server.prompt_cache.keeper import Keeper
     from radixkv.tenancy.breakpoints import outline
     from radixkv.tenancy.holds_file import HoldsFile
 
     nvme = {"path": folder, "size": "1GiB"}
     settings = Settings.model_validate({"model": "none", "state": folder, "kv-cache": {"nvme": nvme}})
     keeper = Keeper(settings, HoldsFile(folder / "holds.sqlite"), lambda *_, **__: None)
-    keeper.start(facts.Started(1, 0, {"nvme": 2**40}, 1))
+    keeper.start(Started(1, 0, {"nvme": 2**40}, 1))
     messages, exchange = body["messages"], Exchange()
 
     def tokenise(count: int = len(messages)) -> list[int]:
@@ -56,7 +56,7 @@ def _measure(tokenizer: Any, offsets: Any, body: dict[str, Any], rounds: int, fo
         return tokenizer.encode(text, add_special_tokens=False)
 
     request = SimpleNamespace(rid="", input_ids=array("q", tokenise()), extra_key=None, cache_salt=None)
-    admitted = facts.Admitted("", 0, (0, 0, 0), ids=bytes(8 * len(request.input_ids)))
+    admitted = messages.Admitted("", 0, (0, 0, 0), ids=bytes(8 * len(request.input_ids)))
     marked = [index + 1 for index, message in enumerate(messages) if "cache_control" in message]
 
     def locate() -> list[tuple[int, int]]:
@@ -101,7 +101,7 @@ def command(model: str, rounds: int) -> None:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # idle threads that spin would flatter the shares
     from transformers import AutoTokenizer
 
-    from radixkv.engine.http.prompt_cache.prefixes import offsets_for
+    from radixkv.engine.http.prefixes import offsets_for
 
     try:
         tokenizer = AutoTokenizer.from_pretrained(model)

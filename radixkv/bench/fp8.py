@@ -9,10 +9,10 @@ from typing import Any
 
 import click
 
-from radixkv.bench import options, seeded
-from radixkv.bench.server import Server, merged
 from radixkv.bench.ttft import drop_page_cache
-from radixkv.bench.walk import TAIL_TOKENS, leave_only, tier_settings
+from radixkv.harness import options, seeded
+from radixkv.harness.server import Server, merged
+from radixkv.harness.walk import TAIL_TOKENS, leave_only, tier_settings
 
 _PREFIX_TOKENS = 2048
 _PASSAGE_TOKENS = 256

@@ -9,10 +9,10 @@ from typing import Any
 
 import click
 
-from radixkv.bench import options, seeded
-from radixkv.bench.server import Server, merged
 from radixkv.bench.ttft import STOCK_FLAGS
-from radixkv.bench.walk import tier_settings
+from radixkv.harness import options, seeded
+from radixkv.harness.server import Server, merged
+from radixkv.harness.walk import tier_settings
 
 _WARM_UP_REQUESTS = 8  # enough to fill the pools, so that every timed request also evicts
 

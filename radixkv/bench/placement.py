@@ -4,9 +4,9 @@ from pathlib import Path
 
 import click
 
-from radixkv.bench.options import Refusal
-from radixkv.shadow.trace import TraceError, read_trace
+from radixkv.harness.options import Refusal
 from radixkv.stage.simulation import overlaid, simulate
+from radixkv.traces.reader import TraceError, read_trace
 
 
 @click.command("placement")

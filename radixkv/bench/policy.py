@@ -13,9 +13,9 @@ from radixkv.bench.policy_plot import Curve, draw
 from radixkv.policy import Mark, Signals, Visit, WriteBudget
 from radixkv.shadow.model import CacheModel
 from radixkv.shadow.simulator import POLICIES, replay, simulate
-from radixkv.shadow.trace import Trace, read_trace
-from radixkv.shadow.trace_lines import TraceError
-from radixkv.shadow.workloads import WORKLOADS
+from radixkv.traces.lines import TraceError
+from radixkv.traces.reader import Trace, read_trace
+from radixkv.traces.workloads import WORKLOADS
 
 _TRACE = click.Path(exists=True, dir_okay=False, path_type=Path)
 # 50 GB, 256 GB and 2 TB of an 8B model's KV, in the 512-token blocks of a Mooncake-format trace.

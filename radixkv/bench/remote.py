@@ -18,8 +18,8 @@ import click
 from radixkv.bench.store import BLOCK_BYTES, OURS, busy_interpreter
 
 if TYPE_CHECKING:
-    from radixkv.bench.remote_server import RemoteServer
     from radixkv.bench.store_contenders import Pool
+    from radixkv.harness.remote_server import RemoteServer
     from radixkv.store.remote import RemoteStore
 
 CLIENTS = (1, 4, 16)
@@ -65,7 +65,7 @@ def _ours(server: "RemoteServer", store: "RemoteStore", pool: "Pool", busy_gil: 
 
 def _tool(server: "RemoteServer", pool: "Pool", clients: int | None) -> Figures:
     """With `clients`, it writes as many new keys as we do, and reads from as many."""
-    from radixkv.bench.remote_server import program
+    from radixkv.harness.remote_server import program
 
     def run(name: str, verb: str, count: int, keys: int) -> Figures:
         flags = f"-h 127.0.0.1 -p {server.ports[0]} -t {verb} -d {pool.block_bytes} -n {count} --csv"
@@ -93,7 +93,7 @@ def measure(
 ) -> dict[str, Any]:
     from radixkv.bench.store_contenders import Pool
     from radixkv.config.remote import Remote
-    from radixkv.engine.sglang_store import open_store
+    from radixkv.engine.scheduler.sglang_store import open_store
 
     pool = Pool(max(1, size_bytes // block_bytes), block_bytes)
     remote = Remote.model_validate(server.settings | {"timeout-s": 60})
@@ -143,7 +143,7 @@ def _print(model: str, speed: dict[str, Any]) -> None:
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def command(size_mib: int, rounds: int, tls: bool, busy_gil: bool, as_json: bool) -> None:
     """Time the remote store beside valkey-benchmark, on a server that it starts on loopback."""
-    from radixkv.bench.remote_server import RemoteServer, program
+    from radixkv.harness.remote_server import RemoteServer, program
 
     if not program("benchmark"):
         raise click.UsageError("this needs valkey-server and valkey-benchmark, or Redis's, on PATH")

@@ -12,12 +12,12 @@ import click
 import numpy as np
 from rich.progress import track
 
-from radixkv.bench import options, seeded
-from radixkv.bench.server import Server, merged
 from radixkv.config.geometry import DEFAULT_BLOCK_TOKENS
+from radixkv.harness import options, seeded
+from radixkv.harness.server import Server, merged
 from radixkv.policy import Signals
 from radixkv.shadow.simulator import simulate
-from radixkv.shadow.trace import TraceError, TraceRequest, read_trace
+from radixkv.traces.reader import TraceError, TraceRequest, read_trace
 
 
 def scale_down(requests: list[TraceRequest], one_in: int, merge: int) -> list[np.ndarray]:

@@ -15,11 +15,11 @@ import click
 import numpy as np
 import psutil
 
-from radixkv.bench import options, seeded
-from radixkv.bench.route_rig import Running, routed, running
 from radixkv.bench.serve.text import Piece, render, write_seeded_tokenizer
-from radixkv.bench.server import Server, free_port, merged
-from radixkv.stage import wire
+from radixkv.core import wire
+from radixkv.harness import options, seeded
+from radixkv.harness.route_rig import Running, routed, running
+from radixkv.harness.server import Server, free_port, merged
 
 _TIERS = {"gpu": 8192, "host-memory": 12_288, "nvme": 32_768}
 

@@ -11,12 +11,12 @@ import click
 from rich.console import Console
 from rich.progress import track
 
-from radixkv.bench.options import Refusal
 from radixkv.config.errors import printable
 from radixkv.config.semantic import SemanticCache
+from radixkv.harness.options import Refusal
 from radixkv.semantic import EmbedderError, missing_extra
 from radixkv.semantic.embedder import Embedder
-from radixkv.shadow.trace_lines import TraceError, at_line, read_lines
+from radixkv.traces.lines import TraceError, at_line, read_lines
 
 # Written and labelled by a language model.
 BUNDLED = Path(__file__).with_name("semantic_pairs.jsonl")

@@ -14,9 +14,9 @@ import orjson
 import psutil
 import yaml
 
-from radixkv.bench import options, seeded
-from radixkv.bench.server import Server, merged
 from radixkv.config import load
+from radixkv.harness import options, seeded
+from radixkv.harness.server import Server, merged
 
 _WARM_UP_ROUNDS = 30
 _KEY = "key-0"
@@ -81,10 +81,10 @@ async def _layers(folder: Path, rounds: int) -> dict[str, Any]:
     from starlette.responses import Response
     from starlette.routing import Route, Router
 
-    from radixkv.engine.http import exchange
-    from radixkv.engine.http.front import Front
-    from radixkv.engine.http.gate import Gate
-    from radixkv.engine.http.middleware import Exchanges
+    from radixkv.server import exchange
+    from radixkv.server.front import Front
+    from radixkv.server.gate import Gate
+    from radixkv.server.middleware import Exchanges
 
     file = folder / "layers.yaml"
     file.write_text(

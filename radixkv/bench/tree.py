@@ -32,7 +32,7 @@ def _prompt(number: int, parents: int) -> array:
 
 def per_request(leaves: int, parents: int, rounds: int) -> dict[str, dict[str, float]]:
     """Median CPU microseconds by core and step. Trees are full, so each request evicts a leaf."""
-    from radixkv.bench.tree_rig import CORES, Rig
+    from radixkv.harness.tree_rig import CORES, Rig
 
     rigs = {core: Rig(core, leaves * _LEAF_BLOCKS + parents) for core in CORES}
     samples: dict[str, dict[str, list[float]]] = {core: defaultdict(list) for core in CORES}
@@ -58,10 +58,10 @@ def per_request(leaves: int, parents: int, rounds: int) -> dict[str, dict[str, f
 
 def long_lookup(rounds: int) -> dict[str, dict[str, float]]:
     """CPU microseconds to match a 32,000-token conversation that grew over 20 turns."""
-    from radixkv.bench.tree_rig import BLOCK_TOKENS, CORES, Rig
-    from radixkv.engine import keys
-    from radixkv.shadow.block_ids import block_ids
+    from radixkv.core import keys
+    from radixkv.harness.tree_rig import BLOCK_TOKENS, CORES, Rig
     from radixkv.shadow.model import CacheModel
+    from radixkv.traces.block_ids import block_ids
 
     ids = np.random.default_rng(0).integers(0, 100_000, _LOOKUP_TOKENS + 1)
     tokens, blocks = array("q", ids.tolist()), _LOOKUP_TOKENS // BLOCK_TOKENS
@@ -104,7 +104,7 @@ def command(leaves: tuple[int, ...], rounds: int, as_json: bool) -> None:
     """CPU microseconds per request in the radix tree, beside SGLang's two cores."""
     import torch
 
-    from radixkv.bench.tree_rig import sglang_context
+    from radixkv.harness.tree_rig import sglang_context
 
     torch.set_num_threads(1)
     with sglang_context():

@@ -14,11 +14,11 @@ import click
 from rich.console import Console
 from rich.table import Table
 
-from radixkv.bench import options, seeded
-from radixkv.bench.server import Reply, Server, ServerError, merged
-from radixkv.bench.walk import COLD, TAIL_TOKENS, TIERS, Step, served_by, tier_settings, walk
 from radixkv.config.geometry import DEFAULT_BLOCK_TOKENS
-from radixkv.engine.cpu import has_gpu
+from radixkv.engine.cuda import has_gpu
+from radixkv.harness import options, seeded
+from radixkv.harness.server import Reply, Server, ServerError, merged
+from radixkv.harness.walk import COLD, TAIL_TOKENS, TIERS, Step, served_by, tier_settings, walk
 
 _STOCK_TIERS = {"gpu": "device", "host-memory": "host", "nvme": "storage"}
 STOCK_FLAGS = {

@@ -5,10 +5,10 @@ from typing import Any
 
 import click
 
-from radixkv.bench import options, seeded
-from radixkv.bench.server import Server, merged
-from radixkv.bench.walk import TAIL_TOKENS, logprob_gap, served_by, tier_settings, walk
-from radixkv.engine.cpu import has_gpu
+from radixkv.engine.cuda import has_gpu
+from radixkv.harness import options, seeded
+from radixkv.harness.server import Server, merged
+from radixkv.harness.walk import TAIL_TOKENS, logprob_gap, served_by, tier_settings, walk
 
 _PREFIX_TOKENS = 2048
 _ROW = "{:<16} {:>7} {:>12} {:>9}  {}"

@@ -8,12 +8,12 @@ import click
 
 from radixkv.cli._terminal import BadInput, console, echo_json, progress_bar, say, table
 from radixkv.config.geometry import DEFAULT_BLOCK_TOKENS
-from radixkv.shadow.explain import CAUSES, explain_pair
-from radixkv.shadow.explain_diff import Change
-from radixkv.shadow.explain_log import LogExplainer
-from radixkv.shadow.request_log import LoggedRequest, parse_request
-from radixkv.shadow.request_tokens import EstimatingTokenizer, ModelTokenizer, Tokenizer
-from radixkv.shadow.trace_lines import TraceError, at_line, read_lines, read_object
+from radixkv.explain.diff import Change
+from radixkv.explain.log import LogExplainer
+from radixkv.explain.pair import CAUSES, explain_pair
+from radixkv.traces.lines import TraceError, at_line, read_lines, read_object
+from radixkv.traces.request_log import LoggedRequest, parse_request
+from radixkv.traces.request_tokens import EstimatingTokenizer, ModelTokenizer, Tokenizer
 
 _EXCERPT_CHARS = 90
 _SHOWN_CHANGES = 5

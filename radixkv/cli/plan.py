@@ -18,12 +18,12 @@ from radixkv.cli._terminal import BadInput, console, echo_json, plain, progress_
 from radixkv.cli.simulate import block_tokens_option, load_trace
 from radixkv.config import Size
 from radixkv.config.geometry import kv_bytes_per_token
-from radixkv.shadow import report, report_text
-from radixkv.shadow.plan import Plan, at_rate, make_plan
-from radixkv.shadow.plan_model import read_model_config
-from radixkv.shadow.plan_options import Assumptions
-from radixkv.shadow.trace import Trace, parse_trace
-from radixkv.shadow.trace_lines import parse_lines
+from radixkv.plan import report, report_text
+from radixkv.plan.model_config import read_model_config
+from radixkv.plan.options import Assumptions
+from radixkv.plan.sizing import Plan, at_rate, make_plan
+from radixkv.traces.lines import parse_lines
+from radixkv.traces.reader import Trace, parse_trace
 
 _GPU_SIZE = "48GiB"
 _PREFILL_TOKENS_PER_S = 15_000

@@ -19,14 +19,14 @@ from yarl import URL
 from radixkv.cli._terminal import BadInput
 from radixkv.config import ConfigError, Size, load
 from radixkv.config.errors import quoted
-from radixkv.engine.flags import server_flags
+from radixkv.config.flags import server_flags
 from radixkv.launch.model import bytes_per_token
-from radixkv.shadow.request_tokens import ModelTokenizer
-from radixkv.shadow.trace_lines import TraceError
 from radixkv.stage.hosts import Host
 from radixkv.stage.proxy import Canary
 from radixkv.stage.router import Router
 from radixkv.stage.shadowing import Shadowing
+from radixkv.traces.lines import TraceError
+from radixkv.traces.request_tokens import ModelTokenizer
 
 ADMIN_KEY_VARIABLE = "RADIXKV_ADMIN_KEY"
 _MOST_HOSTS = 256

@@ -9,10 +9,10 @@ import click
 from rich.console import Console
 from rich.table import Table
 
-from radixkv.bench import selftest
-from radixkv.bench.options import Refusal, scratch_folder, scratch_option
 from radixkv.config import ConfigError, Settings, load
-from radixkv.engine.flags import canonical
+from radixkv.config.flags import canonical
+from radixkv.harness import selftest
+from radixkv.harness.options import Refusal, scratch_folder, scratch_option
 
 # The test sizes the pools itself, runs one server alone, and speaks plain HTTP on loopback.
 _DROPPED_FLAGS = (

@@ -7,7 +7,7 @@ import click
 
 from radixkv.cli._terminal import BadInput, console, echo_json, plain, progress_bar, table
 from radixkv.shadow.simulator import POLICIES, simulate
-from radixkv.shadow.trace import Trace, TraceError, TraceRequest, read_trace
+from radixkv.traces.reader import Trace, TraceError, TraceRequest, read_trace
 
 _BLOCKS = click.IntRange(1, 1 << 40)
 

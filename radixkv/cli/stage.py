@@ -13,7 +13,7 @@ import click
 from radixkv.cli import route
 from radixkv.cli._terminal import BadInput
 from radixkv.config import ConfigError, Settings, load
-from radixkv.engine.flags import canonical
+from radixkv.config.flags import canonical
 from radixkv.stage.router import Router
 
 _PR_SET_PDEATHSIG = 1

@@ -10,10 +10,10 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from radixkv.config import ConfigError
+from radixkv.config import ConfigError, runtime
 from radixkv.config.errors import did_you_mean, quoted
-from radixkv.engine import cpu, runtime
-from radixkv.engine.flags import SECRETS, as_switch
+from radixkv.config.flags import SECRETS, as_switch
+from radixkv.engine import cpu
 
 
 def command_line(parser: argparse.ArgumentParser, flags: Mapping[str, Any]) -> list[str]:

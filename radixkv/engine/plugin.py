@@ -14,8 +14,8 @@ def register() -> None:
         return
     import radixkv_patches
 
-    from radixkv.engine import cpu, runtime
-    from radixkv.stage import roles
+    from radixkv.config import roles, runtime
+    from radixkv.engine import cpu, cuda
 
     settings = runtime.settings()
     mode = settings.kv_cache.mode
@@ -24,7 +24,7 @@ def register() -> None:
     if settings.metered or settings.semantic_cache.mode != "off":
         radixkv_patches.apply("request_dispatch")
     if role := roles.role(settings):
-        radixkv_patches.apply("disagg_pairing", *([] if cpu.has_gpu() else ["cpu_transfer"]))
+        radixkv_patches.apply("disagg_pairing", *([] if cuda.has_gpu() else ["cpu_transfer"]))
         if mode == "prod":
             radixkv_patches.apply("disagg_transfer", *(["disagg_decode"] if role == "decode" else []))
     if "RADIXKV_TIMING_FILE" in os.environ:
@@ -32,6 +32,6 @@ def register() -> None:
     if mode == "prod":
         from sglang.srt.mem_cache.registry import register_radix_cache_backend
 
-        from radixkv.engine import factory
+        from radixkv.engine.scheduler import factory
 
         register_radix_cache_backend("radixkv", factory.build)

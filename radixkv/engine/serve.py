@@ -5,9 +5,8 @@ import sys
 
 import radixkv_patches
 
-from radixkv.engine import runtime
+from radixkv.config import roles, runtime
 from radixkv.semantic import EmbedderError
-from radixkv.stage import roles
 
 
 def main(flags: list[str]) -> None:

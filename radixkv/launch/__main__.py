@@ -10,10 +10,7 @@ import click
 from radixkv.config import ConfigError, Settings
 from radixkv.config.document import Document
 from radixkv.config.errors import printable
-from radixkv.config.loader import settings_from
-from radixkv.config.section import HIDING
-from radixkv.engine import cpu
-from radixkv.engine.flags import (
+from radixkv.config.flags import (
     Flags,
     canonical,
     other_ports,
@@ -21,6 +18,9 @@ from radixkv.engine.flags import (
     server_flags,
     without_secrets,
 )
+from radixkv.config.loader import settings_from
+from radixkv.config.section import HIDING
+from radixkv.engine import cpu, cuda
 from radixkv.launch import checks, sizes, supervisor
 from radixkv.launch.model import bytes_per_token
 
@@ -46,7 +46,7 @@ def main(file: Path | None, config: Path | None, check: bool) -> None:
 
 def _run(document: Document, check_only: bool) -> int:
     settings = settings_from(document)
-    on_cpu = not cpu.has_gpu()
+    on_cpu = not cuda.has_gpu()
     flags = server_flags(settings, cpu.FLAGS if on_cpu else None)
     checks.check_paths(settings)
     checks.check_extras(settings, flags)

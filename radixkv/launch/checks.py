@@ -11,10 +11,9 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from radixkv import semantic
-from radixkv.config import ConfigError, Settings, disk
+from radixkv.config import ConfigError, Settings, disk, roles
 from radixkv.config.document import Document
-from radixkv.engine.flags import Flags
-from radixkv.stage import roles
+from radixkv.config.flags import Flags
 
 TESTED_SGLANG = ("0.5.23", "1.0.1")
 ALLOW_UNTESTED = "RADIXKV_ALLOW_UNTESTED_SGLANG"

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from radixkv.config import ConfigError, Settings
 from radixkv.config.errors import quoted
+from radixkv.config.flags import Flags
 from radixkv.config.geometry import kv_bytes_per_token
-from radixkv.engine.flags import Flags
 
 
 def bytes_per_token(settings: Settings, flags: Flags) -> int | None:

@@ -1,9 +1,9 @@
 """Whether the tiers' sizes fit each other and this machine."""
 
 from radixkv.config import ConfigError, Settings, Size, disk
+from radixkv.config.flags import Flags
 from radixkv.config.geometry import STAGING_RATIO
 from radixkv.config.size import format_bytes
-from radixkv.engine.flags import Flags
 from radixkv.launch.memory import memory_limit
 
 

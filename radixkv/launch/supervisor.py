@@ -12,9 +12,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from radixkv.config import Settings
-from radixkv.engine import cpu, runtime
-from radixkv.engine.flags import Flags
+from radixkv.config import Settings, runtime
+from radixkv.config.flags import Flags
+from radixkv.engine import cpu, cuda
 from radixkv.launch import guard
 
 ENGINE = (sys.executable, "-m", "radixkv.engine.arguments")
@@ -62,7 +62,7 @@ def serve(
         (folder / "settings.json").write_text(settings.model_dump_json(), encoding="utf-8")
         (folder / "flags.json").write_text(json.dumps({"flags": flags, "places": places}), encoding="utf-8")
         to_guard = watcher.stdin.fileno()
-        env = ({} if cpu.has_gpu() else cpu.ENVIRONMENT) | os.environ | {runtime.VARIABLE: str(folder)}
+        env = ({} if cuda.has_gpu() else cpu.ENVIRONMENT) | os.environ | {runtime.VARIABLE: str(folder)}
         # The child names itself to the guard, so there is no moment at which killing us would lose it.
         child = start(env, lambda: os.write(to_guard, b"%d\n" % os.getpid()))
         try:

@@ -1,1 +1,1 @@
-"""A cache without tensors: shadow mode, the simulator and sizing."""
+"""The cache without tensors, for shadow mode and the simulator."""

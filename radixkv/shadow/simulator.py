@@ -10,7 +10,7 @@ import numpy as np
 from radixkv.policy import BlockTree
 from radixkv.shadow.baselines import BeladyTree, Future, LfuTree, SlruTree
 from radixkv.shadow.model import CacheModel, Running
-from radixkv.shadow.trace import TraceRequest
+from radixkv.traces.reader import TraceRequest
 
 POLICIES = ("lru", "lfu", "slru", "lru-frequency", "belady")
 

@@ -7,10 +7,10 @@ from typing import Any
 import orjson
 import xxhash
 
-from radixkv.shadow.request_log import LoggedRequest, parse_request
-from radixkv.shadow.request_tokens import without_billing_line
-from radixkv.stage import wire
+from radixkv.core import wire
 from radixkv.tenancy import named
+from radixkv.traces.request_log import LoggedRequest, parse_request
+from radixkv.traces.request_tokens import without_billing_line
 
 CONVERSATION_HEADER = "x-radixkv-conversation-id"
 _OPENING_ITEMS = 1024  # characters or token ids that stand for a conversation without messages

@@ -10,7 +10,7 @@ import aiohttp
 import msgspec
 from yarl import URL
 
-from radixkv.stage import wire
+from radixkv.core import wire
 from radixkv.stage.placement import Placed, Replica
 
 logger = logging.getLogger(__name__)

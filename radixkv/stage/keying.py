@@ -11,14 +11,13 @@ from pathlib import Path
 import aiohttp
 import msgspec
 
-from radixkv.engine import keys
-from radixkv.shadow.request_log import LoggedRequest
-from radixkv.shadow.request_tokens import EstimatingTokenizer, ModelTokenizer, Tokenizer
-from radixkv.shadow.trace_lines import TraceError
-from radixkv.stage import wire
+from radixkv.core import keys, wire
 from radixkv.stage.asked import Asked, as_seen_by
 from radixkv.stage.hosts import Host
 from radixkv.stage.placement import Prompt
+from radixkv.traces.lines import TraceError
+from radixkv.traces.request_log import LoggedRequest
+from radixkv.traces.request_tokens import EstimatingTokenizer, ModelTokenizer, Tokenizer
 
 logger = logging.getLogger(__name__)
 

@@ -12,7 +12,8 @@ from typing import NamedTuple
 import aiohttp
 from aiohttp import web
 
-from radixkv.stage import roles, wire
+from radixkv.config import roles
+from radixkv.core import wire
 from radixkv.stage.asked import Asked
 from radixkv.stage.hosts import Host
 from radixkv.stage.keying import Keying

@@ -8,7 +8,8 @@ import aiohttp
 from aiohttp import web
 from multidict import CIMultiDict
 
-from radixkv.stage import roles, wire
+from radixkv.config import roles
+from radixkv.core import wire
 from radixkv.stage.hosts import Host
 from radixkv.tenancy import shapes
 

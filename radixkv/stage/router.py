@@ -15,8 +15,8 @@ from prometheus_client.registry import Collector
 
 from radixkv.config.geometry import DEFAULT_BLOCK_TOKENS
 from radixkv.config.size import format_bytes
-from radixkv.shadow.request_tokens import Tokenizer
-from radixkv.stage import asked, totals, wire
+from radixkv.core import wire
+from radixkv.stage import asked, totals
 from radixkv.stage.broadcast import broadcast, is_for_all
 from radixkv.stage.hosts import RETRY_S, Host, follow
 from radixkv.stage.keying import Keying
@@ -24,6 +24,7 @@ from radixkv.stage.proxy import Canary, Proxy
 from radixkv.stage.relay import REPLICA_HEADER, Call, Unanswered, new_session, refusal
 from radixkv.stage.shadowing import Shadowing
 from radixkv.tenancy.keyring import Keyring
+from radixkv.traces.request_tokens import Tokenizer
 
 _OWN_ROUTES = ("/radixkv/stats", "/metrics")
 _OF_ONE_REPLICA = ("/radixkv/drain", "/radixkv/trace", wire.HOLDINGS_ROUTE)

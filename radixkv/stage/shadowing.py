@@ -10,10 +10,10 @@ import numpy as np
 from radixkv.config.settings import KvCache
 from radixkv.policy import Signals
 from radixkv.shadow.model import CacheModel
-from radixkv.shadow.recorder import TraceRecorder
-from radixkv.shadow.trace_request import TraceRequest
 from radixkv.stage.placement import Prompt
 from radixkv.telemetry import Decision, DecisionLog, Stats
+from radixkv.traces.recorder import TraceRecorder
+from radixkv.traces.request import TraceRequest
 
 # Inside a JSON string these quotes would be escaped, so generated text cannot match.
 _CACHED = re.compile(rb'"(?:cached_tokens|cache_read_input_tokens|cache_n)": ?([0-9]{1,9})[,}\s]')

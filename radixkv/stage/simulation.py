@@ -8,11 +8,11 @@ from functools import partial
 
 import numpy as np
 
+from radixkv.core.wire import Change, Speeds
 from radixkv.policy import BlockTree, Ids, Visit
 from radixkv.shadow.model import CacheModel, Running
-from radixkv.shadow.trace import Trace, TraceRequest
 from radixkv.stage.placement import Prompt, Replica, place
-from radixkv.stage.wire import Change, Speeds
+from radixkv.traces.reader import Trace, TraceRequest
 
 # About an 8B model on one H100.
 SPEEDS = Speeds(prefill_s=1 / 20_000, host_s=1 / 300_000, nvme_s=1 / 50_000)

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from radixkv.stage.wire import Change
+from radixkv.core.wire import Change
 
 _MOST_GUESSES = 65_536  # in each of two generations; about a GPU's pool
 

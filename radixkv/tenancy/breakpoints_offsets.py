@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import orjson
 
-from radixkv.shadow.billing_line import drop_billing_line
+from radixkv.core.billing_line import drop_billing_line
 from radixkv.tenancy.breakpoints import Outline
 
 # The most markup expected between two strings of one structure.

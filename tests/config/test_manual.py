@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 import yaml
 
-from radixkv.config import load
+from radixkv.config import conflicts, load
+from radixkv.config.flags import SECRETS, server_flags
 from radixkv.config.loader import all_keys
-from radixkv.engine import conflicts, cpu
-from radixkv.engine.flags import SECRETS, server_flags
-from radixkv.engine.http.access import FOR_TENANTS, OPEN
+from radixkv.engine import cpu
+from radixkv.server.access import FOR_TENANTS, OPEN
 
 ROOT = Path(__file__).parents[2]
 MANUAL = (ROOT / "docs/configuration.md").read_text(encoding="utf-8")

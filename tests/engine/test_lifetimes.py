@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from radixkv.bench.tree_rig import BLOCK_TOKENS, Rig, sglang_context
-from radixkv.engine import commands
-from radixkv.engine.holdings import Holdings
-from radixkv.engine.requests import Hold
-from radixkv.engine.tenants import Tenants, partition
+from radixkv.cache import commands
+from radixkv.cache.residency import Holdings
+from radixkv.cache.tenants import Tenants, partition
+from radixkv.engine.scheduler.requests import Hold
+from radixkv.harness.tree_rig import BLOCK_TOKENS, Rig, sglang_context
 from radixkv.policy import Limits
 
 POOL_BLOCKS, TTL_S = 24, 100

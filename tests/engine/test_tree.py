@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams
 from sglang.srt.mem_cache.radix_cache import RadixKey
 
-from radixkv.bench.tree_rig import BLOCK_TOKENS, Rig, sglang_context
-from radixkv.engine import keys
-from radixkv.engine.tree import FULL
+from radixkv.core import keys
+from radixkv.engine.scheduler.tree import FULL
+from radixkv.harness.tree_rig import BLOCK_TOKENS, Rig, sglang_context
 
 POOL_BLOCKS = 24
 

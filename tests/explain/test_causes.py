@@ -6,8 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from radixkv.cli import main
-from radixkv.shadow import explain_log
-from radixkv.shadow.explain_text import edits
+from radixkv.explain.text import edits
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RULES = " ".join(f"Rule {word}: answer questions about {word} briefly." for word in "abcdefghijklmnopqrst")
@@ -144,7 +143,7 @@ def test_a_log_is_explained_conversation_by_conversation(explain):
 
 
 def test_a_log_forgets_what_has_left_its_window(explain, monkeypatch):
-    monkeypatch.setattr(explain_log, "WINDOW_TOKENS", 500)
+    monkeypatch.setattr("radixkv.explain.log.WINDOW_TOKENS", 500)
     other = chat("Be steady. " * 150, ["rocks"])
     assert explain(chat(), other, chat(), log=True)["matched_tokens"] == 0
     assert explain(other, chat(), chat(), log=True)["matched_tokens"] > 0

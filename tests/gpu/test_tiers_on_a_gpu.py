@@ -7,10 +7,10 @@ import os
 
 import pytest
 
-from radixkv.bench import options, seeded, selftest
-from radixkv.bench.server import Server, merged
-from radixkv.bench.walk import COLD, RESTART, TAIL_TOKENS, TIERS, served_by, tier_settings, walk
-from radixkv.engine.cpu import has_gpu
+from radixkv.engine.cuda import has_gpu
+from radixkv.harness import options, seeded, selftest
+from radixkv.harness.server import Server, merged
+from radixkv.harness.walk import COLD, RESTART, TAIL_TOKENS, TIERS, served_by, tier_settings, walk
 
 pytestmark = [pytest.mark.gpu, pytest.mark.server, pytest.mark.skipif(not has_gpu(), reason="needs a GPU")]
 

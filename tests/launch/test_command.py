@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from radixkv.bench.server import free_port
 from radixkv.config import disk, load
 from radixkv.engine import cpu
+from radixkv.harness.server import free_port
 from radixkv.launch import checks, supervisor
 from radixkv.launch.__main__ import main
 from radixkv.launch.memory import Limit, memory_limit

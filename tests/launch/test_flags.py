@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from radixkv.config import ConfigError, load
-from radixkv.engine import conflicts, cpu
+from radixkv.config import ConfigError, conflicts, load
+from radixkv.config.flags import CPU_POOL_TOKENS, SECRETS, pool_follows_size, server_flags
+from radixkv.engine import cpu
 from radixkv.engine.arguments import command_line
-from radixkv.engine.flags import CPU_POOL_TOKENS, SECRETS, pool_follows_size, server_flags
 
 ADDRESS = {"model-path": "a/b", "host": "127.0.0.1", "port": 30000}
 

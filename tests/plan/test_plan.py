@@ -5,9 +5,9 @@ import orjson
 import pytest
 
 from radixkv.config import load
-from radixkv.shadow.recorder import TraceRecorder
 from radixkv.shadow.trace import read_trace
 from radixkv.telemetry import Decision, Stats
+from radixkv.traces.recorder import TraceRecorder
 
 MIB = 1 << 20
 SMALL = ("--gpu-size", "16MiB", "--max-host-memory", "256MiB", "--max-nvme", "8GiB", "--jobs", 2)

@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from radixkv.policy import Signals
-from radixkv.shadow.recorder import TraceRecorder
 from radixkv.shadow.trace import TraceRequest, parse_trace, read_trace
-from radixkv.shadow.trace_request import chain
+from radixkv.traces.recorder import TraceRecorder
+from radixkv.traces.request import chain
 
 
 def request(labels, time_s=0.0, outputs=0, **fields):

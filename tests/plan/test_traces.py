@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from radixkv.shadow import trace, trace_lines
+from radixkv.shadow import trace
 from radixkv.shadow.simulator import POLICIES
 from radixkv.shadow.trace import TraceError, read_trace
 
@@ -58,7 +58,7 @@ def test_a_file_as_people_save_it_gives_the_same_ratio(cli, tmp_path, name, data
     ids=lambda value: value[:20],
 )
 def test_a_bad_line_is_named_by_number(cli, tmp_path, monkeypatch, line, cause):
-    monkeypatch.setattr(trace_lines, "MAX_LINE_CHARS", 4000)
+    monkeypatch.setattr("radixkv.traces.lines.MAX_LINE_CHARS", 4000)
     (tmp_path / "t").write_text(f"{LINES[0]}\n\n{line}\n")
     output = cli("simulate", tmp_path / "t", "--capacity-blocks", 9, exit_code=2)
     assert "line 3" in output

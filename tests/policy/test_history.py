@@ -10,7 +10,7 @@ import pytest
 from radixkv.policy import BlockTree, History, Signals, WriteBudget
 from radixkv.shadow.model import CacheModel
 from radixkv.shadow.simulator import replay
-from radixkv.shadow.workloads import scans
+from radixkv.traces.workloads import scans
 
 
 def path(*ids):
@@ -128,7 +128,7 @@ def test_separate_processes_decide_alike():
     script = """
 import hashlib
 from radixkv.policy import BlockTree, History
-from radixkv.shadow.workloads import shifting_popularity
+from radixkv.traces.workloads import shifting_popularity
 history, evictions = History("lru-frequency", 500), hashlib.sha256()
 tree = BlockTree(history, 500)
 for request in shifting_popularity(1500, 1):

@@ -8,7 +8,7 @@ from click.testing import CliRunner
 
 from radixkv.cli import main
 from radixkv.shadow.simulator import simulate
-from radixkv.shadow.workloads import WORKLOADS, ending_conversations
+from radixkv.traces.workloads import WORKLOADS, ending_conversations
 
 
 @pytest.mark.parametrize("name", WORKLOADS)

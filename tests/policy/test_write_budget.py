@@ -9,7 +9,7 @@ from radixkv.bench.policy import FirstCome
 from radixkv.policy import History, WriteBudget
 from radixkv.shadow.model import CacheModel
 from radixkv.shadow.simulator import replay
-from radixkv.shadow.workloads import scans
+from radixkv.traces.workloads import scans
 
 DAY_S = 86_400
 

@@ -8,7 +8,7 @@ import anthropic
 import openai
 from google import genai
 
-from radixkv.bench import seeded
+from radixkv.harness import seeded
 from tests.prompts.chat_model import words
 
 BLOCK, GPU, NVME = 16, 1024, 4096

@@ -8,7 +8,7 @@ import openai
 import pytest
 from google import genai
 
-from radixkv.bench import seeded
+from radixkv.harness import seeded
 from radixkv.tenancy import ledger
 from tests.prompts.chat_model import tokenizer, words
 from tests.prompts.clients import (

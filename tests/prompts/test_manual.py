@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from radixkv.bench import seeded
-from radixkv.bench.server import ServerError
+from radixkv.harness import seeded
+from radixkv.harness.server import ServerError
 from tests.prompts.chat_model import tokenizer, words
 
 pytestmark = pytest.mark.server

@@ -11,9 +11,9 @@ import pytest
 from click.testing import CliRunner
 from prometheus_client.parser import text_string_to_metric_families
 
-from radixkv.bench.options import SMOLLM2
-from radixkv.bench.route_rig import routed
 from radixkv.cli import usage
+from radixkv.harness.options import SMOLLM2
+from radixkv.harness.route_rig import routed
 from tests.semantic.queries import queries
 
 pytestmark = pytest.mark.server

@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from radixkv.bench import seeded
-from radixkv.bench.walk import TIERS, logprob_gap, overwriting, served_by, walk
-from radixkv.engine.cpu import has_gpu
+from radixkv.engine.cuda import has_gpu
+from radixkv.harness import seeded
+from radixkv.harness.walk import TIERS, logprob_gap, overwriting, served_by, walk
 
 pytestmark = [pytest.mark.server, pytest.mark.skipif(has_gpu(), reason="set CUDA_VISIBLE_DEVICES='' to run")]
 

@@ -9,12 +9,12 @@ from pathlib import Path
 import httpx
 import pytest
 
-from radixkv.bench import remote_server, seeded
-from radixkv.bench.route_rig import routed
-from radixkv.bench.server import free_port
-from radixkv.bench.walk import served_by
-from radixkv.engine.cpu import has_gpu
-from radixkv.stage import roles
+from radixkv.config import roles
+from radixkv.engine.cuda import has_gpu
+from radixkv.harness import remote_server, seeded
+from radixkv.harness.route_rig import routed
+from radixkv.harness.server import free_port
+from radixkv.harness.walk import served_by
 from radixkv.tenancy import ledger
 
 pytestmark = [

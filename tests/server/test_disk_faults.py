@@ -6,7 +6,7 @@ import os
 
 import pytest
 
-from radixkv.bench import seeded
+from radixkv.harness import seeded
 from radixkv.launch import guard
 from tests.server.checks import eventually
 from tests.store.faults import ServerDisk

@@ -7,8 +7,8 @@ import msgspec
 import pytest
 import zmq
 
-from radixkv.bench import seeded
-from radixkv.bench.server import free_port
+from radixkv.harness import seeded
+from radixkv.harness.server import free_port
 
 pytestmark = pytest.mark.server
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from radixkv.bench import seeded
+from radixkv.harness import seeded
 
 pytestmark = pytest.mark.server
 

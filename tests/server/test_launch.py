@@ -9,8 +9,8 @@ import psutil
 import pytest
 import yaml
 
-from radixkv.bench import seeded, warm
-from radixkv.bench.server import Server, ServerError, merged
+from radixkv.harness import seeded, warm
+from radixkv.harness.server import Server, ServerError, merged
 from radixkv.launch import guard
 
 pytestmark = pytest.mark.server

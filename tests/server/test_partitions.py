@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from radixkv.bench import seeded
+from radixkv.harness import seeded
 from tests.server.checks import eventually
 
 pytestmark = pytest.mark.server

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from radixkv.bench.server import ServerError
+from radixkv.harness.server import ServerError
 
 
 @pytest.mark.server
@@ -25,7 +25,7 @@ def test_an_embedding_model_is_refused_at_start_up_by_name(serve):
     ],
 )
 def test_each_other_kind_is_named(change, named):
-    from radixkv.engine.factory import unsupported_kind
+    from radixkv.engine.scheduler.factory import unsupported_kind
 
     plain = dict.fromkeys(
         ["is_hybrid_swa", "is_hybrid_ssm", "is_dsa", "is_multimodal", "disable_radix_cache"], False

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from radixkv.bench import remote_server, seeded
+from radixkv.harness import remote_server, seeded
 from tests.server.checks import eventually, same_answer
 
 pytestmark = [

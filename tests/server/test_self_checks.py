@@ -8,10 +8,10 @@ import sys
 import pytest
 import yaml
 
-from radixkv.bench import seeded
-from radixkv.bench.server import free_port
-from radixkv.bench.walk import COLD, RESTART, TIERS
-from radixkv.engine.cpu import has_gpu
+from radixkv.engine.cuda import has_gpu
+from radixkv.harness import seeded
+from radixkv.harness.server import free_port
+from radixkv.harness.walk import COLD, RESTART, TIERS
 
 pytestmark = [pytest.mark.server, pytest.mark.skipif(has_gpu(), reason="set CUDA_VISIBLE_DEVICES='' to run")]
 

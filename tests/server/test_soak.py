@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from radixkv.bench import seeded
+from radixkv.harness import seeded
 
 pytestmark = pytest.mark.server
 

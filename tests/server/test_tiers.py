@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from radixkv.bench import seeded, warm
+from radixkv.harness import seeded, warm
 from tests.server.checks import same_answer
 
 pytestmark = pytest.mark.server

@@ -11,8 +11,8 @@ import pytest
 from aiohttp import web
 from yarl import URL
 
-from radixkv.engine import keys
-from radixkv.stage import hosts, wire
+from radixkv.core import keys, wire
+from radixkv.stage import hosts
 from radixkv.stage.router import Router
 
 ADMIN = "admin-key"

@@ -12,7 +12,8 @@ from click.testing import CliRunner
 from radixkv.cli import main, route
 from radixkv.cli.route import parse_host
 from radixkv.config import load
-from radixkv.stage import totals, wire
+from radixkv.core import wire
+from radixkv.stage import totals
 from radixkv.stage.proxy import Canary
 from radixkv.telemetry import Decision, Stats
 

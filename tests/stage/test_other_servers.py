@@ -14,12 +14,12 @@ import pytest
 import yaml
 from click.testing import CliRunner
 
-from radixkv.bench import seeded, warm
-from radixkv.bench.route_rig import routed, running
-from radixkv.bench.server import free_port, merged
 from radixkv.cli import main
-from radixkv.config import load
-from radixkv.engine import cpu, runtime
+from radixkv.config import load, runtime
+from radixkv.engine import cpu, cuda
+from radixkv.harness import seeded, warm
+from radixkv.harness.route_rig import routed, running
+from radixkv.harness.server import free_port, merged
 from tests.prompts.chat_model import tokenizer, words
 
 pytestmark = pytest.mark.server
@@ -44,7 +44,7 @@ def stock_sglang(model, folder):
     (folder / "settings.json").write_text(load(folder / "stock.yaml").model_dump_json())
     flags = {"model-path": model, "max-total-tokens": 4096, "enable-cache-report": True}
     env = dict(warm.ENVIRONMENT)
-    if not cpu.has_gpu():
+    if not cuda.has_gpu():
         flags |= cpu.FLAGS
         env |= cpu.ENVIRONMENT | {runtime.VARIABLE: str(folder)}
     arguments = [f"--{name}" if value is True else f"--{name}={value}" for name, value in flags.items()]

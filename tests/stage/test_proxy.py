@@ -11,8 +11,10 @@ import httpx
 import pytest
 from aiohttp import web
 
-from radixkv.bench.route_rig import routed
-from radixkv.stage import hosts, roles, wire
+from radixkv.config import roles
+from radixkv.core import wire
+from radixkv.harness.route_rig import routed
+from radixkv.stage import hosts
 from radixkv.stage.proxy import Canary
 
 PROMPT = list(range(100, 1124))

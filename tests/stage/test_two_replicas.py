@@ -10,9 +10,9 @@ import openai
 import pytest
 from click.testing import CliRunner
 
-from radixkv.bench import seeded
-from radixkv.bench.route_rig import routed
 from radixkv.cli import main
+from radixkv.harness import seeded
+from radixkv.harness.route_rig import routed
 from tests.prompts.chat_model import tokenizer, words
 
 pytestmark = pytest.mark.server

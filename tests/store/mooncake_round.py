@@ -15,9 +15,9 @@ from pathlib import Path
 import mooncake
 import sglang.srt.mem_cache.storage.mooncake_store.mooncake_store  # noqa: F401 (slow, so before any deadline)
 
-from radixkv.bench.remote_server import free_ports
 from radixkv.config.remote import Remote
-from radixkv.engine.sglang_store import open_store
+from radixkv.engine.scheduler.sglang_store import open_store
+from radixkv.harness.remote_server import free_ports
 from tests.store.blocks import BLOCK_BYTES, chain, impatient, outcome, until
 from tests.store.remote import find, get, heals, names, put, start_get
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from radixkv.bench import remote_server
 from radixkv.config.remote import Remote
+from radixkv.harness import remote_server
 from radixkv.store import Meta
 from radixkv.store.health import Timing
 from radixkv.store.remote import RemoteStore

@@ -10,9 +10,9 @@ import xxhash
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from radixkv.bench.remote_server import RemoteServer
 from radixkv.config.remote import Remote
-from radixkv.engine.sglang_store import open_store
+from radixkv.engine.scheduler.sglang_store import open_store
+from radixkv.harness.remote_server import RemoteServer
 from radixkv.store import Meta, StoreUnusable
 from radixkv.store.remote import store as remote_store
 from radixkv.store.remote.valkey import Valkey

@@ -10,10 +10,10 @@ from starlette.testclient import TestClient
 from starlette.websockets import WebSocketDisconnect
 
 from radixkv.config import load
-from radixkv.engine.http import billing, exchange
-from radixkv.engine.http.front import Front
-from radixkv.engine.http.gate import Gate
-from radixkv.engine.http.middleware import Exchanges
+from radixkv.server import billing, exchange
+from radixkv.server.front import Front
+from radixkv.server.gate import Gate
+from radixkv.server.middleware import Exchanges
 from radixkv.tenancy import ledger
 
 SETTINGS = """

@@ -14,8 +14,8 @@ import openai
 import pytest
 from click.testing import CliRunner
 
-from radixkv.bench import seeded
 from radixkv.cli import main
+from radixkv.harness import seeded
 from radixkv.tenancy.isolation import extra_key_for
 from radixkv.tenancy.usage import Usage
 from tests.prompts import chat_model

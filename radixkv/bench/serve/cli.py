@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import click
 
-from radixkv.bench import options
 from radixkv.bench.serve import contenders, report, text
 from radixkv.bench.serve.plan import Plan
 from radixkv.bench.serve.workloads import GENERATED, Scale, Workload, replayed
-from radixkv.bench.server import merged
-from radixkv.engine.flags import without_secrets
-from radixkv.shadow.trace import TraceError, read_trace
+from radixkv.config.flags import without_secrets
+from radixkv.harness import options
+from radixkv.harness.server import merged
+from radixkv.traces.reader import TraceError, read_trace
 
 _PARTS = ("throughput", "arrivals", "states", "rerouting")
 _FEWEST_REQUESTS = 8

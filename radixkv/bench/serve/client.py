@@ -13,7 +13,7 @@ import httpx
 import msgspec
 from aiohttp.http import HttpProcessingError
 
-from radixkv.bench.options import Refusal
+from radixkv.harness.options import Refusal
 
 API_KEY_VARIABLE = "RADIXKV_API_KEY"
 _TIMEOUT_S = 600

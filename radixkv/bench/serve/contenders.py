@@ -11,9 +11,9 @@ import psutil
 
 from radixkv.bench.serve.client import Endpoint
 from radixkv.bench.serve.workloads import Scale
-from radixkv.bench.server import Server, merged
 from radixkv.bench.ttft import STOCK_FLAGS
-from radixkv.engine.cpu import has_gpu
+from radixkv.engine.cuda import has_gpu
+from radixkv.harness.server import Server, merged
 
 NO_CACHE, OURS = "none", "radixkv"
 NAMES = (NO_CACHE, "sglang", "hicache", OURS)

@@ -10,14 +10,14 @@ from typing import Any
 
 from xxhash import xxh3_64_intdigest
 
-from radixkv.bench.options import Refusal
 from radixkv.bench.serve import counters, figures
 from radixkv.bench.serve.client import Ask, Endpoint, Sample
 from radixkv.bench.serve.contenders import NO_CACHE, Contender
 from radixkv.bench.serve.questions import ANSWER_TOKENS, Question, questions
 from radixkv.bench.serve.text import Piece, render
 from radixkv.bench.serve.workloads import Request, Scale, Workload, arrival_times, with_background
-from radixkv.bench.server import ServerError
+from radixkv.harness.options import Refusal
+from radixkv.harness.server import ServerError
 
 Run = dict[str, Any]
 

@@ -19,7 +19,7 @@ from radixkv.bench.serve.experiments import Bench, Run
 from radixkv.bench.serve.workloads import Scale, Workload
 from radixkv.config.errors import printable
 from radixkv.config.size import format_bytes
-from radixkv.engine.cpu import has_gpu
+from radixkv.engine.cuda import has_gpu
 
 RESULT_VERSION = 1
 

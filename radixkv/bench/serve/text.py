@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from radixkv.bench import seeded
+from radixkv.harness import seeded
 
 # Short and common, so that tokenizers keep each whole.
 _WORDS = """

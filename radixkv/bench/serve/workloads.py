@@ -10,7 +10,7 @@ import numpy as np
 
 from radixkv.bench.replay import scale_down
 from radixkv.bench.serve.text import Piece
-from radixkv.shadow.trace import Trace
+from radixkv.traces.reader import Trace
 
 # A trace is thinned until host memory stands for this many of its tokens: 256 GB for an 8B model.
 TRACE_HOST_TOKENS = 2_000_000

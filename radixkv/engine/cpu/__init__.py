@@ -9,6 +9,8 @@ import sys
 from functools import cache
 from importlib import import_module
 
+from radixkv.engine.cuda import has_gpu
+
 FLAGS: dict[str, object] = {
     "device": "cpu",
     "attention-backend": "torch_native",
@@ -26,17 +28,6 @@ ENVIRONMENT = {
     "TORCH_COMPILE_DISABLE": "1",
     "SGLANG_EXTERNAL_MODEL_PACKAGE": __name__,
 }
-
-
-@cache
-def has_gpu() -> bool:
-    """Whether the CUDA driver offers this process a device. It honours CUDA_VISIBLE_DEVICES."""
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return False
-    count = ctypes.c_int(0)
-    return driver.cuInit(0) == 0 and driver.cuDeviceGetCount(ctypes.byref(count)) == 0 and count.value > 0
 
 
 def activate() -> str | None:

@@ -1,1 +1,1 @@
-"""radixkv inside SGLang's HTTP process, which owns the log, the stats and the shadow model."""
+"""The adapter between SGLang's HTTP process and `radixkv.server`."""

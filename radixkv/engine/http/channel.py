@@ -10,18 +10,18 @@ import orjson
 import zmq
 from sglang.srt.managers.io_struct import RpcReqInput
 
-from radixkv.engine import facts
+from radixkv.core import messages
 
 
 class Channel:
-    def __init__(self, handle: Callable[[facts.Fact], None]) -> None:
+    def __init__(self, handle: Callable[[messages.Fact], None]) -> None:
         """`handle` must not raise."""
         self._handle = handle
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PULL)
-        self._socket.bind(facts.address())
-        self._decode = msgspec.msgpack.Decoder(list[facts.Fact]).decode
+        self._socket.bind(messages.address())
+        self._decode = msgspec.msgpack.Decoder(list[messages.Fact]).decode
         self._serials = itertools.count(1)
-        self._asked: dict[int, asyncio.Queue[facts.Reply]] = {}
+        self._asked: dict[int, asyncio.Queue[messages.Reply]] = {}
         self._ranks = 1
 
     def listen(self) -> None:
@@ -38,7 +38,7 @@ class Channel:
         from sglang.srt.entrypoints.http_server import get_global_state
 
         parameters = {"name": name, "serial": serial, "arguments": orjson.dumps(arguments).decode()}
-        command = RpcReqInput(method=facts.COMMAND_METHOD, parameters=parameters)
+        command = RpcReqInput(method=messages.COMMAND_METHOD, parameters=parameters)
         get_global_state().tokenizer_manager._dispatch_to_scheduler(command)
 
     async def ask(self, name: str, timeout_s: float, /, **arguments: Any) -> list[dict[str, Any]]:
@@ -53,10 +53,10 @@ class Channel:
             del self._asked[serial]
         return [reply.result for reply in sorted(replies, key=lambda reply: reply.rank)]
 
-    def _receive(self, fact: facts.Fact) -> None:
-        if isinstance(fact, facts.Started):
+    def _receive(self, fact: messages.Fact) -> None:
+        if isinstance(fact, messages.Started):
             self._ranks = fact.ranks
-        if not isinstance(fact, facts.Reply):
+        if not isinstance(fact, messages.Reply):
             self._handle(fact)
         elif fact.serial in self._asked:
             self._asked[fact.serial].put_nowait(fact)

@@ -16,9 +16,9 @@ from sglang.srt.managers.io_struct import (
 )
 from sglang.srt.managers.tokenizer_manager import ServerStatus
 
-from radixkv.engine import requests
-from radixkv.engine.http import exchange, front, prompt_cache
-from radixkv.engine.http.exchange import Exchange, Prompt
+from radixkv.engine.scheduler import requests
+from radixkv.server import exchange, front, prompt_cache
+from radixkv.server.exchange import Exchange, Prompt
 from radixkv.tenancy.isolation import extra_key_for, request_id_prefix
 
 Outputs = AsyncGenerator[Any, None]

@@ -17,11 +17,11 @@ from pydantic import StrictBool
 from sglang.srt.entrypoints.openai.protocol import Tool
 from starlette.datastructures import Headers
 
-from radixkv.config import Settings
-from radixkv.engine import facts, identity, keys
-from radixkv.engine.http import front
-from radixkv.engine.http.holdings_load import Load, Tracking
-from radixkv.stage import roles, wire
+from radixkv.config import Settings, roles
+from radixkv.core import keys, messages, wire
+from radixkv.engine.scheduler import identity
+from radixkv.server import front
+from radixkv.server.load import Load, Tracking
 from radixkv.tenancy.isolation import extra_key_for
 
 _BLANK_TOOL = Tool(function={"name": ""}).model_dump()
@@ -48,18 +48,18 @@ class _Replica:
         # In `off` and `stock` no scheduler reports, so there the model is known only by its name.
         self._release = identity.release(settings.model, settings.kv_cache)
         self.load = Load()
-        self._identified: facts.Identified | None = None
+        self._identified: messages.Identified | None = None
         self._watchers: set[_Watcher] = set()
         self._next_serial: int | None = None  # None while a complete report is awaited
         self._draining = False
 
-    def receive(self, fact: facts.Fact) -> None:
-        if isinstance(fact, facts.Started):
+    def receive(self, fact: messages.Fact) -> None:
+        if isinstance(fact, messages.Started):
             self._release = fact.release
             front.current.stats.set_engine({"release": fact.release, "role": roles.role(self._settings)})
-        elif isinstance(fact, facts.Identified):
+        elif isinstance(fact, messages.Identified):
             self._identified = fact
-        elif isinstance(fact, facts.Holdings) and self._watchers:
+        elif isinstance(fact, messages.Holdings) and self._watchers:
             if fact.complete or fact.serial == self._next_serial:
                 self._next_serial = fact.serial + 1
                 self._pass_on(fact)
@@ -103,7 +103,7 @@ class _Replica:
         self._next_serial = None
         front.current.channel.tell("watch", on=bool(self._watchers))
 
-    def _pass_on(self, fact: facts.Holdings) -> None:
+    def _pass_on(self, fact: messages.Holdings) -> None:
         frame = wire.frame(wire.Change(*(getattr(fact, name) for name in wire.Change.__struct_fields__)))
         for watcher in self._watchers:
             watcher.cut_off |= len(watcher.unsent) > _MOST_UNSENT_BYTES

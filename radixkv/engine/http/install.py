@@ -14,11 +14,12 @@ from sglang.srt.runtime_context import get_serving
 from sglang.srt.utils import auth
 from starlette.types import ASGIApp, Scope
 
-from radixkv.engine import runtime
-from radixkv.engine.http import answers, front, holdings, prompt_cache, routes
-from radixkv.engine.http.access import level_of
-from radixkv.engine.http.gate import Gate
-from radixkv.engine.http.middleware import Exchanges
+from radixkv.config import runtime
+from radixkv.engine.http import holdings
+from radixkv.server import answers, front, prompt_cache, routes
+from radixkv.server.access import level_of
+from radixkv.server.gate import Gate
+from radixkv.server.middleware import Exchanges
 
 # Only tenants make these the operator's.
 _FIGURES = ("/radixkv/stats", "/metrics")

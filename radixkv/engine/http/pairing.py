@@ -11,12 +11,11 @@ from starlette.datastructures import Headers
 from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from radixkv.config import Settings
-from radixkv.engine import facts
-from radixkv.engine.http import exchange, front
-from radixkv.engine.http.errors import refusal
-from radixkv.engine.keys import digest
-from radixkv.stage import roles
+from radixkv.config import Settings, roles
+from radixkv.core import messages
+from radixkv.core.keys import digest
+from radixkv.server import exchange, front
+from radixkv.server.errors import refusal
 
 
 @dataclass
@@ -34,8 +33,8 @@ class Pairing:
         self._admin_key = str(settings.sglang.get("admin-api-key") or "")
         self._identity = b""
 
-    def on_fact(self, fact: facts.Fact) -> None:
-        if isinstance(fact, facts.Identified):
+    def on_fact(self, fact: messages.Fact) -> None:
+        if isinstance(fact, messages.Identified):
             self._identity = fact.identity
 
     def layer(self, app: ASGIApp) -> ASGIApp:

@@ -1,0 +1,1 @@
+"""The tiers below host memory, with one file for each medium."""

@@ -1,0 +1,1 @@
+"""What the scheduler, the HTTP process and the router share: keys, scopes, layouts and messages."""

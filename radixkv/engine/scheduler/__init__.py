@@ -1,0 +1,1 @@
+"""The adapter between SGLang's scheduler process and the cache manager."""

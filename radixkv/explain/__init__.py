@@ -1,0 +1,1 @@
+"""`radixkv explain`: why two prompts do not share a prefix."""

@@ -1,0 +1,148 @@
+"""Lines up two requests, to tell changes to what was already sent from what is simply new."""
+
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from typing import Any
+
+import orjson
+
+from radixkv.explain.text import REJOIN_CHARS, edits
+from radixkv.traces.request_log import LoggedRequest, Message
+
+_MAX_CHANGES = 50
+
+
+@dataclass(frozen=True)
+class Change:
+    cause: str
+    where: str
+    before: str
+    after: str
+
+
+@dataclass
+class Alignment:
+    """A change counts only once old text follows it. Until then it may be the start of something new."""
+
+    changes: list[Change] = field(default_factory=list)
+    old_chars: int = 0  # how much of the later request the earlier one also had
+    end: tuple[int, int | None] = (0, 0)  # the message and character where that ends; None: all of it
+    _pending: list[Change] = field(default_factory=list)
+    _run_chars: int = 0
+
+    def differ(self, change: Change) -> None:
+        self._pending.append(change)
+        self._run_chars = 0
+
+    def agree(self, chars: int, end: tuple[int, int | None], *, sure: bool = False) -> None:
+        self._run_chars += chars
+        if sure or not self._pending or self._run_chars >= REJOIN_CHARS:
+            self.changes += self._pending
+            self.old_chars += self._run_chars
+            self.end, self._pending, self._run_chars = end, [], 0
+
+    @property
+    def exhausted(self) -> bool:
+        return len(self.changes) + len(self._pending) >= _MAX_CHANGES
+
+
+def _json(value: Any, *, sort: bool = False) -> str:
+    return orjson.dumps(value, option=orjson.OPT_SORT_KEYS if sort else 0).decode()
+
+
+def turns(request: LoggedRequest) -> list[Message]:
+    """A plain prompt is treated as one message."""
+    return (
+        [{"role": "prompt", "content": request.prompt}]
+        if isinstance(request.prompt, str)
+        else request.messages
+    )
+
+
+def truncated(request: LoggedRequest, end: tuple[int, int | None]) -> LoggedRequest:
+    index, chars = end
+    if isinstance(request.prompt, str):
+        return replace(request, prompt=request.prompt[:chars], reply=None)
+    last = request.messages[index]
+    last = last if chars is None else last | {"content": last["content"][:chars]}
+    return replace(request, messages=[*request.messages[:index], last], reply=None)
+
+
+def align(earlier: LoggedRequest, later: LoggedRequest) -> Alignment:
+    old = [*turns(earlier), earlier.reply] if earlier.reply and earlier.messages else turns(earlier)
+    new = turns(later)
+    old_keys, new_keys = [_json(turn) for turn in old], [_json(turn) for turn in new]
+    result = Alignment()
+    i = j = 0
+    while i < len(old) and j < len(new) and not result.exhausted:
+        where = f"messages[{j}] ({new[j]['role']})" if later.messages else "prompt"
+        if old_keys[i] == new_keys[j]:
+            result.agree(_size(new[j]), (j, None), sure=i == len(old) - 1 and i > 1)
+        elif _moved(old_keys, i, new_keys, j, new[j]):
+            gap = old_keys.index(new_keys[j], i) - i
+            cause = "reordered_turns" if old_keys[i] in new_keys[j:] else "dropped_turns"
+            result.differ(Change(cause, where, old[i]["content"], ""))
+            i += gap
+            continue
+        elif _moved(new_keys, j, old_keys, i, old[i]):
+            gap = new_keys.index(old_keys[i], j) - j
+            result.differ(
+                Change("inserted_turns", where, "", "\n".join(t["content"] for t in new[j : j + gap]))
+            )
+            j += gap
+            continue
+        else:
+            _align_turn(result, old[i], new[j], j, where)
+        i, j = i + 1, j + 1
+    return result
+
+
+def _size(turn: Message) -> int:
+    return len(turn["content"]) + (len(_json(turn["tool_calls"])) if "tool_calls" in turn else 0)
+
+
+def _moved(keys: list[str], at: int, others: list[str], other_at: int, turn: Message) -> bool:
+    """Whether `turn`, the other side's next, comes later on this side. An "ok" alone proves nothing."""
+    if others[other_at] not in keys[at:]:
+        return False
+    found = keys.index(others[other_at], at)
+    return _size(turn) >= REJOIN_CHARS or keys[found + 1 : found + 2] == others[other_at + 1 : other_at + 2]
+
+
+def _align_turn(result: Alignment, old: Message, new: Message, index: int, where: str) -> None:
+    ordinary = {"system": "edited_system", "developer": "edited_system", "prompt": "edited_text"}
+    cause = ordinary.get(new["role"], "edited_turn")
+    if old["role"] != new["role"]:
+        result.differ(Change(cause, where, old["content"], new["content"]))
+        return
+    for number, edit in enumerate(islice(edits(old["content"], new["content"]), _MAX_CHANGES)):
+        if number == 0:
+            result.agree(edit.start, (index, edit.start))
+        result.differ(Change(edit.kind or cause, f"{where}, character {edit.start}", edit.before, edit.after))
+        end = (index, edit.start + len(edit.after) + edit.rejoined_chars)
+        # A clock or an id in the instructions is worth a word however little follows it.
+        result.agree(edit.rejoined_chars, end, sure=bool(edit.kind) and cause == "edited_system")
+    for key in sorted((old.keys() | new.keys()) - {"content"}):
+        before, after = _json(old.get(key)), _json(new.get(key))
+        if before != after:
+            same = _json(old.get(key), sort=True) == _json(new.get(key), sort=True)
+            result.differ(Change("reordered_keys" if same else cause, f"{where}, {key}", before, after))
+
+
+def tools_change(old: list[dict[str, Any]], new: list[dict[str, Any]]) -> Change | None:
+    was, now = ([str(tool["function"]["name"]) for tool in tools] for tools in (old, new))
+    if was != now:
+        cause = "reordered_tools" if sorted(was) == sorted(now) else "changed_tools"
+        return Change(cause, "tools", ", ".join(was), ", ".join(now))
+    for index, (before, after) in enumerate(zip(old, new, strict=True)):
+        if edit := next(edits(_json(before), _json(after)), None):
+            same = _json(before, sort=True) == _json(after, sort=True)
+            cause = "reordered_keys" if same else edit.kind or "changed_tools"
+            return Change(cause, f"tools[{index}] ({now[index]})", edit.before, edit.after)
+    return None
+
+
+def settings_change(cause: str, old: dict[str, Any], new: dict[str, Any]) -> Change | None:
+    """Names only: a salt may be a secret."""
+    keys = sorted(key for key in old.keys() | new.keys() if old.get(key) != new.get(key))
+    return Change(cause, ", ".join(keys), "", "") if keys else None

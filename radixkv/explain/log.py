@@ -1,0 +1,127 @@
+"""Explains a whole request log: each request against the earlier one that it most resembles."""
+
+import re
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+import xxhash
+
+from radixkv.explain.diff import Change, align, turns
+from radixkv.explain.pair import Explanation, diagnose
+from radixkv.traces.request_log import LoggedRequest
+from radixkv.traces.request_tokens import Tokenizer, namespace_hash, request_ids
+
+WINDOW_TOKENS = 20_000_000  # how far back a request looks; this bounds memory
+_PHRASE = re.compile(r"[^.!?。\n\d]{16,200}")
+
+
+@dataclass
+class Finding:
+    """One cause over the whole log, with its costliest example."""
+
+    cause: str
+    requests: int
+    avoidable_tokens: int
+    line: int
+    earlier_line: int
+    example_tokens: int
+    example: Change
+
+
+@dataclass
+class LogExplanation:
+    requests: int = 0
+    prompt_tokens: int = 0
+    matched_tokens: int = 0
+    avoidable_tokens: int = 0
+    findings: list[Finding] = field(default_factory=list)  # costliest first
+
+
+@dataclass(eq=False)
+class _Seen:
+    line: int
+    request: LoggedRequest
+    tokens: int
+    keys: list[int]  # its block ids and phrase hashes
+
+
+class LogExplainer:
+    def __init__(self, tokenizer: Tokenizer, block_tokens: int) -> None:
+        self._tokenizer = tokenizer
+        self._block_tokens = block_tokens
+        self._latest: dict[int, _Seen] = {}  # the last request that had a block or a phrase
+        self._window: deque[_Seen] = deque()
+        self._window_tokens = 0
+        self._totals = LogExplanation()
+        self._findings: dict[str, Finding] = {}
+
+    def add(self, line: int, request: LoggedRequest) -> None:
+        prompt, reply = self._tokenizer.tokens(request)
+        ids = request_ids(request, prompt + reply, self._block_tokens).tolist()
+        prompt_ids = ids[: len(prompt) // self._block_tokens]
+        blocks = next((n for n, block in enumerate(prompt_ids) if block not in self._latest), len(prompt_ids))
+        matched = blocks * self._block_tokens
+        phrases = list(_phrases(request))
+        self._totals.requests += 1
+        self._totals.prompt_tokens += len(prompt)
+        self._totals.matched_tokens += matched
+        if blocks < len(prompt_ids) and (candidates := self._candidates(prompt_ids[:blocks], phrases)):
+            aligned = [(seen, align(seen.request, request)) for seen in candidates]
+            seen, alignment = max(aligned, key=lambda pair: pair[1].old_chars)
+            found = diagnose(
+                seen.request, request, alignment, prompt, matched, self._tokenizer, self._block_tokens
+            )
+            if found.avoidable_tokens >= self._block_tokens:
+                self._count(found, line, seen.line)
+        self._remember(_Seen(line, request, len(prompt) + len(reply), ids + phrases))
+
+    def result(self) -> LogExplanation:
+        self._totals.findings = sorted(self._findings.values(), key=lambda found: -found.avoidable_tokens)
+        return self._totals
+
+    def _candidates(self, matched_ids: list[int], phrases: list[int]) -> list[_Seen]:
+        """The longest prefix, the deepest phrase in common (a conversation's last turn), the most phrases."""
+        owners = [self._latest[phrase] for phrase in phrases if phrase in self._latest]
+        prefix = [self._latest[block] for block in matched_ids[-1:]]
+        return list(
+            dict.fromkeys(prefix + owners[-1:] + [seen for seen, _ in Counter(owners).most_common(2)])
+        )
+
+    def _count(self, found: Explanation, line: int, earlier_line: int) -> None:
+        change, tokens = found.changes[0], found.avoidable_tokens
+        total = self._findings.setdefault(change.cause, Finding(change.cause, 0, 0, 0, 0, 0, change))
+        total.requests += 1
+        total.avoidable_tokens += tokens
+        self._totals.avoidable_tokens += tokens
+        if tokens > total.example_tokens:
+            total.line, total.earlier_line, total.example_tokens, total.example = (
+                line,
+                earlier_line,
+                tokens,
+                change,
+            )
+
+    def _remember(self, seen: _Seen) -> None:
+        self._latest.update(dict.fromkeys(seen.keys, seen))
+        self._window.append(seen)
+        self._window_tokens += _weight(seen)
+        while self._window_tokens > WINDOW_TOKENS:
+            oldest = self._window.popleft()
+            self._window_tokens -= _weight(oldest)
+            for key in oldest.keys:
+                if self._latest.get(key) is oldest:
+                    del self._latest[key]
+
+
+def _weight(seen: _Seen) -> int:
+    return max(seen.tokens, 100)  # a short request still takes room
+
+
+def _phrases(request: LoggedRequest) -> Iterator[int]:
+    """Hashes that survive a change earlier in the prompt, as block ids do not. Namespaces stay apart."""
+    seed = namespace_hash(request)
+    texts: Iterable[str] = [*map(repr, request.tools), *(turn["content"] for turn in turns(request))]
+    for text in texts:
+        for phrase in _PHRASE.findall(text):
+            yield xxhash.xxh3_64_intdigest(phrase.encode(), seed)

@@ -1,0 +1,1 @@
+"""Starts and drives real servers, for tests, benchmarks, the demo and the self-test."""

@@ -1,0 +1,108 @@
+"""A radix cache with no model, driven through the calls that SGLang's scheduler makes."""
+
+import itertools
+from array import array
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from sglang.srt.managers.scheduler import FINISH_ABORT, Req
+from sglang.srt.mem_cache.allocator import PagedTokenToKVPoolAllocator
+from sglang.srt.mem_cache.base_prefix_cache import EvictParams
+from sglang.srt.mem_cache.cache_init_params import CacheInitParams
+from sglang.srt.mem_cache.memory_pool import ReqToTokenPool
+from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
+from sglang.srt.runtime_context import get_context
+from sglang.srt.sampling.sampling_params import SamplingParams
+
+from radixkv.cache.tenants import NONE, Tenants
+from radixkv.engine.scheduler import requests
+from radixkv.engine.scheduler.cache import TieredCache
+from radixkv.engine.scheduler.factory import use_policy
+from radixkv.engine.scheduler.tree import FULL
+from radixkv.policy import History, Signals
+
+BLOCK_TOKENS = 16
+CORES = ("radixkv", "rust", "python")
+_LONGEST_PROMPT = 32_768
+
+
+def sglang_context() -> Any:
+    """A context manager. SGLang's cache classes read its global settings."""
+    return get_context().override_server_args(device="cpu", page_size=BLOCK_TOKENS)
+
+
+class Rig:
+    def __init__(
+        self, core: str, pool_blocks: int, eviction: str = "lru-frequency", tenancy: Tenants = NONE
+    ) -> None:
+        self.allocator = PagedTokenToKVPoolAllocator(
+            pool_blocks * BLOCK_TOKENS, BLOCK_TOKENS, torch.float16, "cpu", None, False
+        )
+        self._rows = ReqToTokenPool(1, _LONGEST_PROMPT, "cpu", False)
+        params = CacheInitParams(False, self._rows, self.allocator, BLOCK_TOKENS)
+        if hasattr(params, "tree_slots"):  # SGLang 1.0
+            from sglang.srt.mem_cache.kv.plan import TREE_TOKEN, TreeSlot
+
+            params.tree_slots = (TreeSlot(component="FULL", family=TREE_TOKEN),)
+        else:
+            params.tree_components = (FULL,)
+        self._ours = core == "radixkv"
+        self._numbers = itertools.count()
+        if self._ours:
+            use_policy(params, History(eviction, pool_blocks), tenancy)
+            self.cache = TieredCache(params)
+            self.cache.scheduler = SimpleNamespace(
+                waiting_queue=[], running_batch=None, last_batch=None, chunked_req=None
+            )
+        else:
+            params.tree_core_backend = core
+            self.cache = UnifiedRadixCache(params)
+            if self.cache._tree_core_backend != core:
+                raise RuntimeError(f"SGLang's {core} core does not run here")
+
+    def request(self, tokens: array, **stamp: Any) -> Any:
+        number = next(self._numbers)
+        req = Req(str(number), "", tokens, SamplingParams(max_new_tokens=1))
+        req.kv_hints = requests.hints(req.rid, number / 100, **stamp)
+        req.extra_key = stamp.get("partition")
+        return req
+
+    def match(self, req: Any) -> int:
+        """Locks the match, as admission does."""
+        if self._ours:
+            self.cache.arrive(req)
+        req.init_next_round_input(self.cache)
+        req.lock = self.cache.lock(req.last_node)
+        return req.prefix_len
+
+    def evict(self, req: Any) -> None:
+        short = self._new_tokens(req) - self.allocator.available_size()
+        if short > 0:
+            self.cache.evict(EvictParams(num_tokens=short))
+
+    def compute(self, req: Any) -> None:
+        """Hands out KV slots, in place of a prefill."""
+        slots = [self.cache.path_device_indices(req.last_node), self.allocator.alloc(self._new_tokens(req))]
+        row = torch.cat(slots)
+        self._rows.req_to_token[0, : len(row)] = row
+        req.kv.req_pool_idx, req.finished_reason = 0, FINISH_ABORT()  # any reason will do
+
+    def insert(self, req: Any) -> None:
+        self.cache.checkpoint(req, up_to=req.prefix_len + self._new_tokens(req))
+        self.cache.unlock(req.lock)
+        if self._ours:
+            self.cache.answered(req.rid, self.cache.now_s, Signals("end_turn"))
+
+    def serve(self, tokens: array, **stamp: Any) -> int:
+        """Returns the tokens matched."""
+        req = self.request(tokens, **stamp)
+        matched = self.match(req)
+        self.evict(req)
+        self.compute(req)
+        self.insert(req)
+        return matched
+
+    @staticmethod
+    def _new_tokens(req: Any) -> int:
+        return len(req.origin_input_ids) // BLOCK_TOKENS * BLOCK_TOKENS - req.prefix_len

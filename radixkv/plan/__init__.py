@@ -1,0 +1,1 @@
+"""`radixkv plan`: how much memory and disk a workload pays for."""

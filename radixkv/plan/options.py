@@ -1,0 +1,134 @@
+"""One choice of tier sizes: how to simulate it, and what it is worth."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from radixkv.config.geometry import STAGING_RATIO
+from radixkv.plan.sweep import Run, count_reuse
+from radixkv.shadow.simulator import Result
+from radixkv.traces.reader import Trace
+
+GIB = 1 << 30
+DAY_S = 86_400
+HOURS_PER_MONTH = 730
+
+
+@dataclass(frozen=True)
+class Assumptions:
+    """Everything that a plan rests on besides the trace. Sizes and speeds are a whole replica's."""
+
+    model: str
+    bytes_per_token: int
+    gpus: int
+    gpu_bytes: int
+    gpu_size_known: bool  # given, or read from the server
+    max_host_memory_bytes: int
+    max_nvme_bytes: int
+    prefill_tokens_per_s: float
+    host_memory_bytes_per_s: int
+    nvme_bytes_per_s: int
+    drive_writes_per_day: float
+    gpu_hour_price: float
+    host_memory_gib_month_price: float
+    nvme_gib_month_price: float
+
+
+class Sizes(NamedTuple):
+    """Bytes; 0 leaves a tier out."""
+
+    gpu: int
+    host_memory: int = 0
+    nvme: int = 0
+    write_budget: bool = True
+
+    @property
+    def tiers(self) -> dict[str, int]:
+        named = {"gpu": self.gpu, "host-memory": self.host_memory, "nvme": self.nvme}
+        return {name: size for name, size in named.items() if size}
+
+    @property
+    def host_pool(self) -> int:
+        """The RAM to pay for. The few hits that a staging pool adds are not counted."""
+        return self.host_memory or (int(self.gpu * STAGING_RATIO) if self.nvme else 0)
+
+
+@dataclass(frozen=True)
+class Option:
+    size_bytes: dict[str, int]
+    hit_rate: float
+    tier_hit_rates: dict[str, float]
+    prefill_hours_saved_per_day: float  # over today, less the time spent restoring
+    saved_per_month: float
+    cost_per_month: float  # of the lower tiers
+    net_per_month: float
+    nvme_bytes_written_per_day: float
+    drive_writes_per_day: float
+
+
+class Traffic:
+    """A trace's totals, under given assumptions."""
+
+    def __init__(self, trace: Trace, assumed: Assumptions) -> None:
+        self.assumed = assumed
+        self.block_bytes = assumed.bytes_per_token * trace.block_tokens
+        self.prompt_tokens = sum(request.input_tokens for request in trace)
+        self.duration_s = trace.requests[-1].time_s - trace.requests[0].time_s
+        # Mooncake's format rounds a prompt up to whole blocks, and the others round it down. With the larger
+        # count as the whole, a rate is `simulate`'s for the first, and the server's for the others.
+        self._whole_blocks = max(sum(len(r.ids) for r in trace), self.prompt_tokens / trace.block_tokens)
+        self._distinct_blocks, repeated_blocks = count_reuse(trace)
+        self.distinct_bytes = self._distinct_blocks * self.block_bytes
+        self.best_hit_rate = repeated_blocks / self._whole_blocks
+
+    def run(self, sizes: Sizes) -> Run:
+        """Room that the trace cannot fill is left out, so that equal cases are simulated once."""
+        blocks = {
+            name: min(size // self.block_bytes, self._distinct_blocks) for name, size in sizes.tiers.items()
+        }
+        if len(blocks) == 1:
+            blocks["nvme"] = 0  # given a single tier, the simulator would let running requests take no room
+        budget = None
+        if sizes.nvme and sizes.write_budget:
+            budget = self.assumed.drive_writes_per_day * sizes.nvme / self.block_bytes
+        return Run(tuple(blocks.items()), written_blocks_per_day=budget)
+
+    def hit_rate(self, result: Result) -> float:
+        return sum(result.hit_blocks.values()) / self._whole_blocks
+
+    def hours_per_day(self, rate: float, tokens_per_s: float) -> float:
+        """Replica time that this share of all prompt tokens takes."""
+        return rate * self.prompt_tokens / tokens_per_s / self.duration_s * 24
+
+    def option(self, sizes: Sizes, result: Result, today_hit_rate: float) -> Option:
+        rates = {name: result.hit_blocks[name] / self._whole_blocks for name in sizes.tiers}
+        written_bytes = result.written_blocks.get("nvme", 0) * self.block_bytes
+        return self.priced(sizes, rates, today_hit_rate, written_bytes / self.duration_s * DAY_S)
+
+    def priced(
+        self, sizes: Sizes, rates: dict[str, float], today_hit_rate: float, written_per_day: float
+    ) -> Option:
+        assumed = self.assumed
+        hit_rate = sum(rates.values())
+        hours = self.hours_per_day(hit_rate - today_hit_rate, assumed.prefill_tokens_per_s)
+        for name, bytes_per_s in (
+            ("host-memory", assumed.host_memory_bytes_per_s),
+            ("nvme", assumed.nvme_bytes_per_s),
+        ):
+            # A tier that is slower than prefill saves nothing: `restore: auto` then computes instead.
+            tokens_per_s = max(bytes_per_s / assumed.bytes_per_token, assumed.prefill_tokens_per_s)
+            hours -= self.hours_per_day(rates.get(name, 0), tokens_per_s)
+        saved = hours / 24 * HOURS_PER_MONTH * assumed.gpus * assumed.gpu_hour_price
+        cost = (
+            sizes.host_pool * assumed.host_memory_gib_month_price + sizes.nvme * assumed.nvme_gib_month_price
+        ) / GIB
+        return Option(
+            size_bytes=sizes.tiers,
+            hit_rate=hit_rate,
+            tier_hit_rates=rates,
+            prefill_hours_saved_per_day=hours,
+            saved_per_month=saved,
+            cost_per_month=cost,
+            net_per_month=saved - cost,
+            nvme_bytes_written_per_day=written_per_day,
+            drive_writes_per_day=written_per_day / sizes.nvme if sizes.nvme else 0.0,
+        )

@@ -1,0 +1,170 @@
+"""Sizing: simulate each tier at several sizes, and choose what saves the most money."""
+
+from dataclasses import dataclass, replace
+
+from radixkv.config.geometry import STAGING_RATIO
+from radixkv.config.size import format_bytes
+from radixkv.plan.options import DAY_S, Assumptions, Option, Sizes, Traffic
+from radixkv.plan.sweep import sweep
+from radixkv.traces.lines import Progress
+from radixkv.traces.reader import Trace
+
+_POINTS = 6  # on a lower tier's curve
+_FULL_RATE_MARGIN = 2  # a budget this far above the mean write rate also covers its bursts
+
+
+@dataclass(frozen=True)
+class Verdict:
+    earns_its_place: bool
+    best_with: Option
+    best_without: Option
+
+
+@dataclass(frozen=True)
+class Plan:
+    assumptions: Assumptions
+    requests: int
+    prompt_tokens: int
+    block_tokens: int
+    duration_s: float
+    distinct_bytes: int
+    best_hit_rate: float  # of a cache that never evicts
+    today_hit_rate: float
+    today_measured: bool  # else simulated: LRU in the GPU pool alone
+    today_prefill_hours_per_day: float
+    curves: dict[str, list[Option]]  # a lower tier's curve is of that tier alone beneath the GPU
+    both_tiers: Option | None
+    recommended: Option
+    verdicts: dict[str, Verdict | None]  # None: no size within the limit is larger than the GPU pool
+
+
+def at_rate(trace: Trace, requests_per_s: float) -> Trace:
+    """The same requests, with the gaps between them scaled to give this mean rate."""
+    first_s = trace.requests[0].time_s
+    span_s = trace.requests[-1].time_s - first_s
+    requests = [
+        replace(
+            r, time_s=((r.time_s - first_s) / span_s * (len(trace) - 1) if span_s else n) / requests_per_s
+        )
+        for n, r in enumerate(trace)
+    ]
+    return Trace(requests, trace.block_tokens)
+
+
+def make_plan(trace: Trace, assumed: Assumptions, jobs: int = 1, progress: Progress = lambda _: None) -> Plan:
+    """Raises ValueError if the trace cannot bear a plan."""
+    _check(trace, assumed)
+    traffic = Traffic(trace, assumed)
+    gpu = assumed.gpu_bytes
+    grids = _grids(traffic)
+    stock = traffic.run(Sizes(gpu))._replace(policy="lru")
+    cached = [request.engine_cached_tokens for request in trace if request.engine_cached_tokens is not None]
+    measured = len(cached) == len(trace)
+    runs = [traffic.run(sizes) for grid in grids.values() for sizes in grid] + ([] if measured else [stock])
+    results = sweep(trace, runs, jobs, lambda done: progress(done * 0.9))
+    today = sum(cached) / traffic.prompt_tokens if measured else traffic.hit_rate(results[stock])
+
+    def option(sizes: Sizes) -> Option:
+        return traffic.option(sizes, results[traffic.run(sizes)], today)
+
+    curves = {name: [option(sizes) for sizes in grid] for name, grid in grids.items()}
+    pairs = _promising_pairs(traffic, curves, today)
+    if pairs:
+        results |= sweep(trace, [traffic.run(sizes) for sizes in pairs], jobs, lambda _: None)
+    both = [option(sizes) for sizes in pairs]
+    options = [option(Sizes(gpu)), *curves["host-memory"], *curves["nvme"], *both]
+    return Plan(
+        assumptions=assumed,
+        requests=len(trace),
+        prompt_tokens=traffic.prompt_tokens,
+        block_tokens=trace.block_tokens,
+        duration_s=traffic.duration_s,
+        distinct_bytes=traffic.distinct_bytes,
+        best_hit_rate=traffic.best_hit_rate,
+        today_hit_rate=today,
+        today_measured=measured,
+        today_prefill_hours_per_day=traffic.hours_per_day(1 - today, assumed.prefill_tokens_per_s),
+        curves=curves,
+        both_tiers=_best(both) if both else None,
+        recommended=_best(options),
+        verdicts={tier: _verdict(tier, options) for tier in ("host-memory", "nvme")},
+    )
+
+
+def _check(trace: Trace, assumed: Assumptions) -> None:
+    if len(trace) < 2 or not any(len(request.ids) and request.input_tokens for request in trace):
+        raise ValueError("a plan needs at least two requests, and a prompt that fills a block")
+    if not trace.timed or trace.requests[-1].time_s - trace.requests[0].time_s < 1e-3:
+        raise ValueError("the trace does not say how fast requests came; give --requests-per-s")
+    misfits = [r for r in trace if abs(r.input_tokens / trace.block_tokens - len(r.ids)) > 1]
+    if len(misfits) > len(trace) / 2:
+        raise ValueError(
+            f"blocks are not {trace.block_tokens} tokens long here: a prompt of {misfits[0].input_tokens:,} "
+            f"tokens has {len(misfits[0].ids):,}; give --block-tokens"
+        )
+    if assumed.gpu_bytes < (block_bytes := assumed.bytes_per_token * trace.block_tokens):
+        raise ValueError(f"--gpu-size is less than one block of this trace, {format_bytes(block_bytes)}")
+
+
+def _grids(traffic: Traffic) -> dict[str, list[Sizes]]:
+    assumed = traffic.assumed
+    gpu = assumed.gpu_bytes
+    # A tier little larger than the GPU pool would hold little else.
+    most_host, most_nvme = (
+        limit if limit > gpu * STAGING_RATIO else 0
+        for limit in (assumed.max_host_memory_bytes, assumed.max_nvme_bytes)
+    )
+    # A drive larger than all the blocks still helps, since its write budget grows with it.
+    days_of_writes = traffic.duration_s / DAY_S * assumed.drive_writes_per_day
+    useful_nvme = traffic.distinct_bytes * max(1, _FULL_RATE_MARGIN / days_of_writes)
+    hosts = _ladder(gpu * 1.5, traffic.distinct_bytes, most_host)
+    drives = _ladder(gpu * 3, useful_nvme, most_nvme)
+    return {
+        "gpu": [Sizes(size) for size in (gpu // 2, gpu, gpu * 2) if size >= traffic.block_bytes],
+        "host-memory": [Sizes(gpu, size) for size in hosts],
+        "nvme": [Sizes(gpu, 0, size) for size in drives],
+        "nvme-unlimited-writes": [Sizes(gpu, 0, size, write_budget=False) for size in drives],
+    }
+
+
+def _ladder(above_bytes: float, useful_bytes: float, limit_bytes: int) -> list[int]:
+    """Powers of two, up to the first that is large enough, or else to the limit itself."""
+    if not limit_bytes:
+        return []
+    sizes = [min(1 << int(above_bytes).bit_length(), limit_bytes)]
+    while sizes[-1] < min(useful_bytes, limit_bytes):
+        sizes.append(min(sizes[-1] * 2, limit_bytes))
+    picked = {round(step * (len(sizes) - 1) / (_POINTS - 1)) for step in range(_POINTS)}
+    return [sizes[index] for index in sorted(picked)]
+
+
+def _promising_pairs(traffic: Traffic, curves: dict[str, list[Option]], today: float) -> list[Sizes]:
+    """Guesses each pair of lower tiers from their curves, so that only the best guesses need simulating.
+
+    A disk that takes every write holds what host memory does, and one that takes few may hold other blocks
+    altogether. The best pair under each of the two views is returned.
+    """
+    guesses: dict[bool, list[tuple[float, Sizes]]] = {True: [], False: []}
+    for host in curves["host-memory"]:
+        for disk in curves["nvme"]:
+            sizes = Sizes(host.size_bytes["gpu"], host.size_bytes["host-memory"], disk.size_bytes["nvme"])
+            if sizes.nvme <= sizes.host_memory:
+                continue
+            apart = min(disk.tier_hit_rates["nvme"], traffic.best_hit_rate - host.hit_rate)
+            for overlap, added in ((True, max(disk.hit_rate - host.hit_rate, 0)), (False, apart)):
+                guess = traffic.priced(sizes, host.tier_hit_rates | {"nvme": added}, today, 0)
+                guesses[overlap].append((guess.net_per_month, sizes))
+    return list(dict.fromkeys(max(found)[1] for found in guesses.values() if found))
+
+
+def _best(options: list[Option]) -> Option:
+    """To the cent, so that rounding never buys a tier; a tie goes to the earlier, simpler option."""
+    return max(options, key=lambda option: round(option.net_per_month, 2))
+
+
+def _verdict(tier: str, options: list[Option]) -> Verdict | None:
+    having = [option for option in options if tier in option.size_bytes]
+    if not having:
+        return None
+    with_it, without = _best(having), _best([option for option in options if tier not in option.size_bytes])
+    return Verdict(with_it is _best(options), with_it, without)

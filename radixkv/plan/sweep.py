@@ -1,0 +1,66 @@
+"""Many simulations of one trace, side by side."""
+
+import multiprocessing
+import signal
+from concurrent.futures import ProcessPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+
+from radixkv.policy import WriteBudget
+from radixkv.shadow.model import CacheModel
+from radixkv.shadow.simulator import Result, replay
+from radixkv.traces.lines import Progress
+from radixkv.traces.reader import Trace
+
+
+class Run(NamedTuple):
+    capacities: tuple[tuple[str, int], ...]  # blocks, by tier
+    policy: str = "lru-frequency"
+    written_blocks_per_day: float | None = None
+
+
+class Reuse(NamedTuple):
+    distinct_blocks: int
+    repeated_blocks: int  # prompt blocks that an earlier request had: what an unbounded cache hits
+
+
+def count_reuse(trace: Trace) -> Reuse:
+    parts = [ids for request in trace for ids in (request.ids, request.output_ids)]
+    in_prompt = np.repeat(np.arange(len(parts)) % 2 == 0, [len(ids) for ids in parts])
+    _, firsts = np.unique(np.concatenate(parts), return_index=True)
+    return Reuse(len(firsts), int(in_prompt.sum() - in_prompt[firsts].sum()))
+
+
+def _simulate(trace: Trace, run: Run) -> Result:
+    model = CacheModel(dict(run.capacities), run.policy)
+    if run.written_blocks_per_day is not None:
+        # A budget lends a drive's first fill and an overdraft, which a short trace could live on. A plan must
+        # hold for months, so it has the budget of a full drive of one block: the rate, and one block on loan.
+        model.budget = WriteBudget(model.history, 1, run.written_blocks_per_day, used_blocks=1)
+    return replay(trace, model)
+
+
+_inherited: Trace
+
+
+def _start_worker(trace: Trace) -> None:
+    global _inherited
+    _inherited = trace
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C ends it at once, with no traceback
+
+
+def _work(run: Run) -> Result:
+    return _simulate(_inherited, run)
+
+
+def sweep(trace: Trace, runs: list[Run], jobs: int, progress: Progress) -> dict[Run, Result]:
+    """Workers are forked, so that they share the trace and nothing copies it."""
+    runs = list(dict.fromkeys(runs))
+    results = {}
+    fork = multiprocessing.get_context("fork")
+    with ProcessPoolExecutor(min(jobs, len(runs)), fork, _start_worker, (trace,)) as pool:
+        for run, result in zip(runs, pool.map(_work, runs), strict=True):
+            results[run] = result
+            progress(len(results) / len(runs))
+    return results

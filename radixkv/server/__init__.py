@@ -1,0 +1,1 @@
+"""radixkv's HTTP layer: keys, prompt caching, billing, the decision log and our routes."""

@@ -1,0 +1,158 @@
+"""Puts the semantic answer cache in front of SGLang's chat routes."""
+
+import asyncio
+import logging
+import re
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING
+
+from fastapi import FastAPI
+from starlette.datastructures import Headers
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from radixkv.config import Settings
+from radixkv.config.roles import PAIR_HEADER
+from radixkv.semantic import wire
+from radixkv.semantic.question import Question, read_question
+from radixkv.server import exchange, front
+from radixkv.server.errors import refusal
+from radixkv.server.exchange import Exchange
+
+if TYPE_CHECKING:
+    from radixkv.semantic.cache import AnswerCache, Lookup
+
+HEADER = "x-radixkv-semantic-cache"
+
+_CHAT_ROUTES = ("/v1/chat/completions", "/v1/messages")
+# Known by route and not by the scheduler's facts, which `off` and `stock` do not send.
+_OUTDATES_ANSWERS = re.compile(
+    r"flush_cache|update_weight|weight_update|load_lora_adapter|checkpoint/restore"
+)
+# With these SGLang changes the response, or pairs the request with one on another server.
+_ENGINE_HEADERS = ("x-sgl", "x-override-", PAIR_HEADER)
+_LARGEST_RESPONSE_BYTES = 4 << 20
+_EXPIRY_INTERVAL_S = 10
+
+
+class Answers:
+    def __init__(self, app: ASGIApp, cache: "AnswerCache") -> None:
+        self._app, self._cache = app, cache
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        opened = exchange.current.get()
+        if opened is not None and opened.path in _CHAT_ROUTES and scope.get("method") == "POST":
+            await self._chat(opened, scope, receive, send)
+        elif opened is not None and _OUTDATES_ANSWERS.search(opened.path):
+            await self._outdating(scope, receive, send)
+        else:
+            await self._app(scope, receive, send)
+
+    async def _outdating(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def clear_first(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                self._cache.clear()
+            await send(message)
+
+        try:
+            await self._app(scope, receive, clear_first)
+        except BaseException:  # an update that fails may have changed some weights
+            self._cache.clear()
+            raise
+
+    async def _chat(self, opened: Exchange, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = Headers(scope=scope)
+        choice = headers.get(HEADER, "on").strip().lower()
+        if choice not in ("on", "off"):
+            await refusal(scope, 400, f"{HEADER} must be `on` or `off`")(scope, receive, send)
+            return
+        question = None
+        if choice == "on" and not any(name.startswith(_ENGINE_HEADERS) for name in headers):
+            question = read_question(opened.body, opened.tenant, opened.api)
+        if question is None:
+            opened.semantic = self._cache.bypass("opted_out" if choice == "off" else "unsupported").logged()
+            await self._app(scope, receive, send)
+            return
+        lookup = asyncio.create_task(self._look_up(opened, question))
+        # In shadow mode the engine starts at once, and only the response's last byte waits for the lookup.
+        if self._cache.settings.mode == "prod" and (found := await lookup).outcome == "hit":
+            assert found.entry is not None
+            await _replay(opened, found.entry.answer)(scope, receive, send)
+        else:
+            await self._app(scope, receive, self._recording(opened, question, lookup, send))
+
+    async def _look_up(self, opened: Exchange, question: Question) -> "Lookup":
+        found = await self._cache.look_up(opened.namespace, question)
+        opened.semantic = found.logged()
+        return found
+
+    def _recording(
+        self, opened: Exchange, question: Question, lookup: "asyncio.Task[Lookup]", send: Send
+    ) -> Send:
+        body, keep = bytearray(), False
+
+        async def record(message: Message) -> None:
+            nonlocal keep
+            if message["type"] == "http.response.start":
+                keep = message["status"] == 200
+            elif message["type"] == "http.response.body":
+                if keep:
+                    body.extend(message.get("body", b""))
+                    keep = len(body) <= _LARGEST_RESPONSE_BYTES
+                if not message.get("more_body"):
+                    found = await lookup
+                    if keep and found.vector is not None and (answer := _answer(opened, bytes(body))):
+                        self._cache.store(opened.namespace, question, found, answer, opened.id)
+            await send(message)
+
+        return record
+
+
+def _answer(opened: Exchange, body: bytes) -> wire.Answer | None:
+    # The engine's own word, since /v1/messages reports an aborted answer as `end_turn`.
+    if opened.finish_reason not in ("stop", "length"):
+        return None
+    usage = opened.usage
+    return wire.read(opened.api, body, _wants_stream(opened), usage.prompt_tokens, usage.output_tokens)
+
+
+def _wants_stream(opened: Exchange) -> bool:
+    return bool((opened.body or {}).get("stream"))
+
+
+def _replay(opened: Exchange, answer: wire.Answer) -> Response:
+    front.current.reused_answer(opened, answer.prompt_tokens, answer.output_tokens)
+    if not _wants_stream(opened):
+        return Response(
+            wire.whole(opened.api, answer), headers={HEADER: "hit"}, media_type="application/json"
+        )
+    options = (opened.body or {}).get("stream_options") or {}
+    events = wire.stream(opened.api, answer, bool(options.get("include_usage")))
+    response = Response(b"".join(events), headers={HEADER: "hit"}, media_type="text/event-stream")
+    del response.headers["content-length"]  # a layer further out completes the usage
+    return response
+
+
+def install(app: FastAPI, settings: Settings) -> None:
+    """Raises EmbedderError."""
+    if settings.semantic_cache.mode == "off":
+        return
+    logging.getLogger("faiss.loader").setLevel(logging.WARNING)  # it lists each build that it did not find
+    from radixkv.semantic.cache import AnswerCache
+    from radixkv.semantic.embedder import Embedder
+
+    # On a CPU the scheduler is forked from this thread, and would hang if OpenMP had ever run on it.
+    with ThreadPoolExecutor(1) as loader:
+        embedder = loader.submit(Embedder, settings.semantic_cache.model).result()
+    ttls_s = {name: limits.ttl_s for name, limits in settings.namespaces.items() if limits.ttl_s}
+    cache = AnswerCache(settings.semantic_cache, embedder, ttls_s)
+
+    async def expire() -> None:
+        while True:
+            await asyncio.sleep(_EXPIRY_INTERVAL_S)
+            cache.expire()
+
+    front.current.on_ready(expire)
+    front.current.on_invalidate(cache.clear)
+    front.current.stats.add_section("semantic", cache.stats)
+    app.add_middleware(Answers, cache=cache)

@@ -1,0 +1,80 @@
+"""When a request goes into the ledger."""
+
+import asyncio
+import sqlite3
+from concurrent.futures import Future
+from typing import Any
+
+from radixkv.config import Settings, runtime
+from radixkv.config.tenants import Prices
+from radixkv.server.exchange import Exchange
+from radixkv.tenancy.ledger import FILE_NAME, Kind, Ledger, Row
+from radixkv.tenancy.usage import Usage
+
+# An answer waits this long for its row, and is then withheld.
+TIMEOUT_S = 10.0
+
+
+class Billing:
+    """Does nothing on a server with neither tenants nor prices."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._ledger = None
+        self._withheld = 0
+        # A prefill replica's requests are also a decode replica's, which bills them.
+        self._bills_requests = str(settings.sglang.get("disaggregation-mode")).lower() != "prefill"
+        if settings.metered:
+            path = settings.state / FILE_NAME
+            try:
+                self._ledger = Ledger(path, settings.prices or Prices())
+            except (OSError, sqlite3.Error) as error:
+                raise runtime.refusal(f"state: cannot open the ledger {path}: {error}") from None
+
+    @property
+    def stalled(self) -> bool:
+        return self._ledger is not None and self._ledger.stalled_s > TIMEOUT_S
+
+    def note(self, exchange: Exchange) -> None:
+        """Brings the exchange's row up to date, in the background."""
+        if self._ledger is None or not (exchange.traffic and self._bills_requests):
+            return
+        usage, row = exchange.usage, None
+        if usage.prompt_tokens and not exchange.failed:
+            whole = not exchange.unfinished and exchange.finish_reason != "abort"
+            kind: Kind = "reused" if exchange.reused else "answered" if whole else "aborted"
+            row = Row(exchange.time_s, exchange.tenant or "", kind, usage)
+        if row != exchange.billed:
+            exchange.billed, exchange.committed = row, self._ledger.write(exchange.id, row)
+
+    async def commit(self, exchange: Exchange) -> bool:
+        """Whether the row is durable in time. If it is not, it is withdrawn, and the answer must be too."""
+        self.note(exchange)
+        if exchange.billed is None or exchange.committed is None or exchange.committed.done():
+            return True
+        try:
+            async with asyncio.timeout(TIMEOUT_S):
+                await asyncio.wrap_future(exchange.committed)
+        except TimeoutError:
+            self._withheld += 1
+            exchange.failed = True
+            self.note(exchange)
+        return not exchange.failed
+
+    def store(
+        self, row_id: str, tenant: str | None, time_s: float, token_seconds: int
+    ) -> Future[None] | None:
+        """Sets a row of storage. The same id again replaces it."""
+        row = Row(time_s, tenant or "", "storage", Usage(stored_token_seconds=token_seconds))
+        return self._ledger.write(row_id, row) if self._ledger else None
+
+    def figures(self) -> dict[str, Any]:
+        assert self._ledger is not None
+        return {
+            "errors_total": self._ledger.errors,
+            "withheld_answers_total": self._withheld,
+            "stalled_seconds": self._ledger.stalled_s,
+        }
+
+    def close(self) -> None:
+        if self._ledger is not None:
+            self._ledger.close(TIMEOUT_S)

@@ -1,0 +1,91 @@
+"""The requests in a replica, and how fast it has been prefilling and restoring."""
+
+import re
+from dataclasses import dataclass
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from radixkv.core import messages, wire
+from radixkv.server import exchange, front
+
+_TICKET = re.compile(r"([0-9]{1,18})(?: ([0-9]{1,9}))?")
+_ALL = 2**31
+_TYPICAL_TOKENS = 2048
+_KEPT = 0.9  # of the restores measured so far, at each new one
+
+
+@dataclass(slots=True, eq=False)
+class _Request:
+    exchange: exchange.Exchange
+    ticket: int = 0
+    expected_tokens: int = _ALL  # by its router's reckoning, which knows what is cached
+    answering: bool = False
+
+    def queued_tokens(self) -> int:
+        tokens = 0
+        for prompt in () if self.answering else self.exchange.prompts:
+            if prompt.admitted is None:
+                tokens += min(prompt.tokens, self.expected_tokens)
+            elif prompt.first_token_s is None:
+                tokens += prompt.tokens - prompt.engine_cached_tokens
+        return tokens
+
+
+class Load:
+    def __init__(self) -> None:
+        self.open: set[_Request] = set()
+        self._restores: dict[str, tuple[float, float]] = {}  # seconds and tokens
+        self._copying_tokens = 0  # to the GPU, in the batch that has begun
+
+    def requests(self) -> list[tuple[int, int]]:
+        """Only those that have reached the scheduler. Until then, a router keeps its own figure."""
+        return [
+            (request.ticket, request.queued_tokens()) for request in self.open if request.exchange.prompts
+        ]
+
+    def speeds(self) -> wire.Speeds:
+        prefill_s = (front.current.prefill.seconds(_TYPICAL_TOKENS) or 0.0) / _TYPICAL_TOKENS
+        token_s = {name: seconds / tokens for name, (seconds, tokens) in self._restores.items()}
+        host_s = token_s.pop("host_s", 0.0)  # what is read from below goes on through host memory
+        return wire.Speeds(prefill_s, host_s, **{name: host_s + read_s for name, read_s in token_s.items()})
+
+    def measure(self, fact: messages.Fact) -> None:
+        if isinstance(fact, messages.Admitted):
+            _, host, stored = fact.cached_tokens
+            self._copying_tokens += host + stored
+            if stored:
+                self._restored("remote_s" if fact.remote_tokens else "nvme_s", fact.disk_wait_s, stored)
+        elif isinstance(fact, messages.Prefilled) and self._copying_tokens:
+            self._restored("host_s", fact.copy_s, self._copying_tokens)
+            self._copying_tokens = 0
+
+    def _restored(self, name: str, seconds: float, tokens: int) -> None:
+        old_s, old_tokens = self._restores.get(name, (0.0, 0.0))
+        self._restores[name] = _KEPT * old_s + seconds, _KEPT * old_tokens + tokens
+
+
+class Tracking:
+    def __init__(self, app: ASGIApp, load: Load) -> None:
+        self._app, self._load = app, load
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        opened = exchange.current.get()
+        if opened is None or scope.get("method") != "POST":
+            await self._app(scope, receive, send)
+            return
+        found = _TICKET.fullmatch(Headers(scope=scope).get(wire.TICKET_HEADER, ""))
+        request = _Request(opened, int(found[1]), int(found[2] or _ALL)) if found else _Request(opened)
+
+        async def watch(message: Message) -> None:
+            if message["type"] == "http.response.body":
+                request.answering = True
+                if not message.get("more_body"):  # SGLang's call outlasts its stream by seconds
+                    self._load.open.discard(request)
+            await send(message)
+
+        self._load.open.add(request)
+        try:
+            await self._app(scope, receive, watch)
+        finally:
+            self._load.open.discard(request)

@@ -1,0 +1,150 @@
+"""Joins HTTP requests with the scheduler's facts, into one decision for each."""
+
+import asyncio
+import socket
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from radixkv.config import Settings
+from radixkv.core import messages
+from radixkv.core.guard import Guard
+from radixkv.engine.http.channel import Channel
+from radixkv.policy.cost import PrefillCost
+from radixkv.server import summary
+from radixkv.server.exchange import Exchange, Prompt
+from radixkv.server.shadow import Shadow
+from radixkv.telemetry import DecisionLog, Stats
+from radixkv.traces.recorder import TraceRecorder
+
+# How long an ended response waits for facts. Those of a request that never ran do not come.
+_FACTS_TIMEOUT_S = 2.0
+
+
+class Observer:
+    """Exists in shadow mode and in prod."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        stats: Stats,
+        channel: Channel,
+        guard: Guard,
+        prefill: PrefillCost,
+        bill: Callable[[Exchange], None],
+    ) -> None:
+        self._settings = cache = settings.kv_cache
+        self._stats, self._channel, self._guard, self._bill = stats, channel, guard, bill
+        self._worker = f"{socket.gethostname()}:{settings.port}"
+        self.log = DecisionLog(cache.log)
+        self.recorder = TraceRecorder(cache.trace, cache.block_size)
+        self._prefill = prefill
+        self.shadow: Shadow | None = None
+        self._prompts: dict[str, Prompt] = {}  # by scheduler request id
+        self._engine = messages.Started(0, 0, {}, 1)
+
+    def expect(self, prompt: Prompt, rid: str) -> None:
+        if not prompt.exchange.closed:
+            self._prompts[rid] = prompt
+            prompt.unreleased += 1
+
+    def responded(self, ended: Exchange) -> None:
+        self._conclude_if_settled(ended)
+        if not ended.concluded:
+            asyncio.get_running_loop().call_later(_FACTS_TIMEOUT_S, self._guard, self._conclude, ended)
+
+    def handle(self, fact: messages.Fact) -> None:
+        match fact:
+            case messages.Started():
+                self._engine = fact
+                self.shadow = Shadow(self._settings, fact) if self._settings.mode == "shadow" else None
+            case messages.Flushed() if self.shadow is not None:
+                self.shadow.model.clear()
+            case messages.Prefilled():
+                self._prefilled(fact)
+            case messages.Admitted(rid=rid) if rid in self._prompts and self._prompts[rid].lead == rid:
+                self._admitted(self._prompts[rid], fact)
+            case messages.Released(rid=rid) if rid in self._prompts:
+                self._released(self._prompts[rid], fact)
+
+    def close(self) -> None:
+        self.log.close()
+        self.recorder.close()
+
+    def _admitted(self, prompt: Prompt, fact: messages.Admitted) -> None:
+        prompt.admitted, size = fact, self._settings.block_size
+        if self.shadow is not None:
+            self.shadow.look_up(prompt, fact)
+        else:
+            gpu, host, stored = fact.cached_tokens
+            prompt.tiers = {"gpu": gpu, "nvme": stored - fact.remote_tokens, "remote": fact.remote_tokens}
+            # The pool that only stages a store's pages is part of that tier.
+            below = next((tier for tier in self._engine.capacities if tier != "gpu"), "host-memory")
+            prompt.tiers[below] = prompt.tiers.get(below, 0) + host
+            prompt.ids, prompt.miss_reason = np.frombuffer(fact.ids, np.uint64), fact.miss_reason
+        matched = prompt.matched_tokens // size
+        if matched and matched >= (prompt.tokens - 1) // size:  # the last token is always computed
+            prompt.miss_reason = None
+        elif fact.declined or (
+            fact.reusable_tokens < prompt.tokens - 1 and matched >= fact.reusable_tokens // size
+        ):
+            prompt.miss_reason = "bypassed"  # prompt logprobs need the prompt computed
+        else:
+            prompt.miss_reason = prompt.miss_reason or "new"
+
+    def _prefilled(self, fact: messages.Prefilled) -> None:
+        self._prefill.observe(fact.extents, fact.seconds)
+        for rid in fact.first_tokens:
+            prompt = self._prompts.get(rid)
+            if prompt is not None and prompt.admitted is not None and prompt.first_token_s is None:
+                prompt.first_token_s = fact.at_s
+                prompt.copy_s = fact.copy_s if any(prompt.admitted.cached_tokens[1:]) else 0.0
+                if self.shadow is not None:
+                    self.shadow.prefilled(prompt)
+                self._conclude_if_settled(prompt.exchange)
+
+    def _released(self, prompt: Prompt, fact: messages.Released) -> None:
+        if fact.finish_reason is None or prompt.admitted is None:
+            return
+        prompt.unreleased -= 1
+        prompt.finish_reason, prompt.output_tokens = fact.finish_reason, fact.output_tokens
+        if self.shadow is not None:
+            self.shadow.released(prompt, fact.tail)
+        else:
+            prompt.output_ids = np.frombuffer(fact.tail, np.uint64)
+        self._conclude_if_settled(prompt.exchange)
+
+    def _conclude_if_settled(self, ended: Exchange) -> None:
+        if ended.closed and all(prompt.settled for prompt in ended.prompts):
+            self._conclude(ended)
+
+    def _conclude(self, ended: Exchange) -> None:
+        if ended.concluded:
+            return
+        ended.concluded, now_s = True, time.time()
+        for prompt in ended.prompts:
+            for rid in prompt.rids:
+                if self._prompts.get(rid) is prompt:  # a client may have used the id again
+                    del self._prompts[rid]
+            if prompt.admitted is not None and prompt.cached_tokens is None:
+                prompt.cached_tokens = (
+                    prompt.engine_cached_tokens
+                )  # it ran, but its client left before any output
+                self._bill(ended)
+        if ended.traffic and (ended.prompts or ended.reused):
+            self._record(ended, now_s)
+        for prompt in ended.prompts:
+            if self.shadow is not None:
+                self.shadow.answered(prompt, now_s)
+            else:
+                self._channel.tell("answered", lead=prompt.lead, time_s=now_s, signals=list(prompt.signals))
+
+    def _record(self, ended: Exchange, now_s: float) -> None:
+        shadow = self.shadow is not None
+        decision = summary.decision(ended, shadow, self._worker, self._engine.bytes_per_token, self._prefill)
+        self.log.write(decision)
+        self._stats.record(decision, summary.family(ended, self._settings.block_size))
+        for prompt in ended.prompts:
+            if prompt.admitted is not None and not ended.memory_only:
+                self.recorder.record(summary.traced(prompt, now_s))

@@ -1,0 +1,56 @@
+"""What the routes of this package share: reading a body, and turning a failure into a refusal."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+from starlette.requests import Request
+
+from radixkv.server import exchange
+from radixkv.server.errors import refusal
+from radixkv.tenancy.holds_file import NotSavedError
+
+_Model = TypeVar("_Model", bound=BaseModel)
+
+
+class RefusedError(Exception):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def caller() -> exchange.Exchange:
+    opened = exchange.current.get()
+    assert opened is not None, "only open routes have no exchange"
+    return opened
+
+
+def body_as(model: type[_Model]) -> _Model:
+    """Raises ValueError."""
+    if (body := caller().body) is None:
+        raise ValueError("the body must be a JSON object")
+    return model.model_validate(body)
+
+
+def explained(error: ValueError) -> str:
+    """Pydantic's own text would quote the prompt."""
+    if not isinstance(error, ValidationError):
+        return str(error)
+    first = error.errors(include_input=False)[0]
+    place = ".".join(str(part)[:64] for part in first["loc"][:8])
+    cause = "this field is not supported" if first["type"] == "extra_forbidden" else first["msg"]
+    return f"{place}{': ' if place else ''}{cause.removeprefix('Value error, ')}"
+
+
+def route(handler: Callable[[Request], Awaitable[Any]]) -> Callable[[Request], Awaitable[Any]]:
+    async def endpoint(request: Request) -> Any:
+        try:
+            return await handler(request)
+        except ValueError as error:
+            return refusal(request.scope, 400, explained(error))
+        except RefusedError as error:
+            return refusal(request.scope, error.status, str(error))
+        except NotSavedError as error:
+            return refusal(request.scope, 503, str(error))
+
+    return endpoint

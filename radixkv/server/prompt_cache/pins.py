@@ -1,0 +1,186 @@
+"""Pins: prefixes that are computed before anyone asks, and held until they are removed."""
+
+import asyncio
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+from starlette.requests import Request
+
+from radixkv.config import Settings
+from radixkv.config.pins import MOST_PINS, PinTier, check_pin
+from radixkv.engine.http.prefixes import Prefix, Prefixes
+from radixkv.engine.scheduler import requests
+from radixkv.server import exchange
+from radixkv.server.prompt_cache.answering import RefusedError, body_as, explained
+from radixkv.server.prompt_cache.keeper import Keeper
+from radixkv.tenancy.holds import Hold, NoRoomError
+from radixkv.tenancy.holds_file import HoldsFile
+from radixkv.tenancy.isolation import extra_key_for
+
+logger = logging.getLogger(__name__)
+
+
+class PinRequest(Prefix):
+    tier: PinTier = "gpu"
+
+
+@dataclass(slots=True)
+class _Pin:
+    request: PinRequest
+    configured: bool
+    error: str | None = None
+
+
+def hold_name(name: str) -> str:
+    return f"pin/{name}"
+
+
+class Pins:
+    def __init__(self, settings: Settings, keeper: Keeper, prefixes: Prefixes, file: HoldsFile) -> None:
+        """Raises ValueError if a pin's file can no longer be read."""
+        self._settings, self._keeper, self._prefixes, self._file = settings, keeper, prefixes, file
+        self._pins = {
+            name: _Pin(
+                PinRequest(system=pin.text(), tier=pin.tier, tenant=pin.tenant, adapter=pin.adapter), True
+            )
+            for name, pin in settings.pins.prompts.items()
+            if prefixes.role != "decode"
+        }
+        for name, _, data in file.load("pin"):
+            if name in self._pins:
+                file.delete("pin", name)
+            else:
+                self._pins[name] = _Pin(PinRequest.model_validate_json(data), False)
+        self.lock = asyncio.Lock()  # around whatever changes pins
+
+    def __len__(self) -> int:
+        return len(self._pins)
+
+    async def warm(self) -> list[str]:
+        """Computes each pin that the schedulers do not hold. Returns what is wrong with configured ones."""
+        async with self.lock:
+            for name, pin in self._pins.items():
+                hold = self._keeper.holds.by_name.get(hold_name(name))
+                if hold is None or hold.block_id is None:
+                    await self._restore(name, pin)
+        return [
+            f"pins.prompts.{name}: {pin.error}"
+            for name, pin in self._pins.items()
+            if pin.configured and pin.error
+        ]
+
+    def invalidate(self, holds: set[str], tenants: set[str | None]) -> list[str]:
+        """Removes the API's pins that have one of these holds or tenants. Returns their names."""
+        names = [
+            name
+            for name, pin in self._pins.items()
+            if not pin.configured and (hold_name(name) in holds or pin.request.tenant in tenants)
+        ]
+        for name in names:
+            self._remove(name)
+        return names
+
+    async def index(self, request: Request) -> Any:
+        holds, size = self._keeper.holds, self._keeper.block_tokens
+        return {
+            "pins": [self._shown(name) for name in sorted(self._pins)],
+            "budget": {
+                tier: {"used_tokens": holds.pinned_blocks(tier) * size, "capacity_tokens": room.pins * size}
+                for tier, room in holds.rooms.items()
+            },
+        }
+
+    async def put(self, request: Request) -> Any:
+        name, wanted = request.path_params["name"], body_as(PinRequest)
+        if not wanted.forms:
+            raise ValueError("give the prefix as system, messages, text or input_ids")
+        async with self.lock:
+            old = self._changeable(name)
+            if old is None and len(self._pins) >= MOST_PINS:
+                raise RefusedError(409, f"the limit of {MOST_PINS} pins is reached")
+            held = self._keeper.holds.by_name.get(hold_name(name))
+            try:
+                await self._place(name, wanted)
+                if not self._memory_only(wanted):
+                    self._file.put("pin", name, wanted.model_dump_json(exclude_none=True).encode())
+                await self._file.settle()
+            except Exception:
+                if self._keeper.holds.by_name.get(hold_name(name)) is not held:
+                    self._keeper.holds.release(hold_name(name))
+                    if old is not None:
+                        await self._restore(name, old)
+                raise
+            self._pins[name] = _Pin(wanted, False)
+            return self._shown(name)
+
+    async def delete(self, request: Request) -> Any:
+        name = request.path_params["name"]
+        async with self.lock:
+            if self._changeable(name) is None:
+                raise RefusedError(404, "there is no such pin")
+            self._remove(name)
+            await self._file.settle()
+        return {"deleted": name}
+
+    def _changeable(self, name: str) -> _Pin | None:
+        pin = self._pins.get(name)
+        if pin is not None and pin.configured:
+            raise RefusedError(409, f"the pin {name} is in the settings file; change it there")
+        return pin
+
+    def _memory_only(self, pin: PinRequest) -> bool:
+        return pin.tenant is not None and self._settings.namespaces[self._namespace(pin)].memory_only
+
+    def _namespace(self, pin: PinRequest) -> str:
+        return "" if pin.tenant is None else self._settings.tenants[pin.tenant].namespace
+
+    def _remove(self, name: str) -> None:
+        del self._pins[name]
+        self._file.delete("pin", name)
+        self._keeper.holds.release(hold_name(name))
+
+    def _shown(self, name: str) -> dict[str, Any]:
+        pin, hold = self._pins[name], self._keeper.holds.by_name.get(hold_name(name))
+        return {
+            "name": name,
+            "source": "settings" if pin.configured else "api",
+            **pin.request.model_dump(include={"tenant", "adapter", "tier"}),
+            "tokens": hold.blocks * self._keeper.block_tokens if hold else 0,
+            "error": pin.error,
+        }
+
+    async def _restore(self, name: str, pin: _Pin) -> None:
+        try:
+            await self._place(name, pin.request)
+            pin.error = None
+        except Exception as error:  # one pin must not keep the others, or the server, from starting
+            pin.error = explained(error) if isinstance(error, ValueError) else str(error)
+            self._keeper.holds.release(hold_name(name))
+            logger.warning("radixkv: the pin %s is not held: %r", name, pin.error)
+
+    async def _place(self, name: str, pin: PinRequest) -> None:
+        """Raises ValueError or RefusedError."""
+        if self._prefixes.role == "decode":
+            raise ValueError("a decode replica computes no prompts; pin on the prefill replicas")
+        check_pin(name, pin.tier, pin.tenant, self._keeper.holds.rooms, self._settings.tenants)
+        namespace, memory_only = self._namespace(pin), self._memory_only(pin)
+        tokens = await self._prefixes.tokens(pin)
+        self._prefixes.check(tokens)
+        root = self._keeper.root(extra_key_for(namespace, pin.extra_key), pin.cache_salt, pin.adapter)
+        path = self._keeper.path(root, tokens, len(tokens) // self._keeper.block_tokens)
+        owner = self._keeper.owner(namespace, pin.adapter, memory_only, pin.tier)
+        hold = Hold(hold_name(name), "pin", owner, requests.FOREVER_S)
+        try:
+            self._keeper.holds.add(hold, path)
+        except NoRoomError as error:
+            raise RefusedError(409, f"the pin does not fit: {error}") from None
+        own = exchange.Exchange(namespace=namespace, memory_only=memory_only, traffic=False)
+        outer = exchange.current.set(own)
+        try:
+            await self._prefixes.compute(pin, tokens, hold, path)
+        finally:
+            own.closed = True
+            exchange.current.reset(outer)
+        if memory_only:  # an earlier pin of this name may not have been
+            self._file.delete("pin", name)

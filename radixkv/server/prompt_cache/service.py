@@ -1,0 +1,189 @@
+"""Puts the parts together, looks at each request on its way in, and follows the server's life."""
+
+import asyncio
+import logging
+import os
+import signal
+import time
+from contextlib import suppress
+from typing import Any
+
+from starlette.requests import Request
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from radixkv.config import Settings, runtime
+from radixkv.core import messages
+from radixkv.engine.http.prefixes import WARMING, Prefixes
+from radixkv.server import exchange, front
+from radixkv.server.access import FOR_TENANTS, access
+from radixkv.server.errors import refusal
+from radixkv.server.exchange import Exchange
+from radixkv.server.prompt_cache.answering import RefusedError, route
+from radixkv.server.prompt_cache.invalidation import Invalidation
+from radixkv.server.prompt_cache.keeper import Claim, Keeper
+from radixkv.server.prompt_cache.named import NamedCaches
+from radixkv.server.prompt_cache.pins import Pins
+from radixkv.tenancy import breakpoints, named
+from radixkv.tenancy.holds_file import HoldsFile, NotSavedError
+
+logger = logging.getLogger(__name__)
+
+_CHAT = ("/v1/chat/completions", "/v1/messages", "/v1/messages/count_tokens")
+_NAMING = (*_CHAT, "/v1/responses")
+_READINESS = ("/health", "/health_generate", "/ready")
+_OUTLINE = "outline"
+_SWEEP_S = 0.5
+
+
+class PromptCache:
+    def __init__(self, app: Any, settings: Settings) -> None:
+        host = front.current
+        self._file = file = HoldsFile(settings.state / "holds.sqlite")
+        self._prefixes = prefixes = Prefixes(app.state, settings)
+        self._keeper = keeper = (
+            Keeper(settings, file, host.channel.tell) if settings.kv_cache.mode == "prod" else None
+        )
+        self._named = caches = NamedCaches(settings, keeper, prefixes, file, host.billing.store)
+        self._restored = asyncio.Event()
+        self._identity: bytes | None = None
+        self._pins_lost = asyncio.Event()
+        self._warming = False
+
+        handlers: dict[str, Any] = {}
+        for path in named.ROUTES:
+            handlers |= {f"POST {path}": caches.create, f"GET {path}": caches.index}
+            path += "/{id}"
+            handlers |= {f"GET {path}": caches.get, f"PATCH {path}": caches.extend}
+            handlers[f"DELETE {path}"] = caches.delete
+        controls = ("GET /radixkv/pins", "PUT /radixkv/pins/{name}", "DELETE /radixkv/pins/{name}")
+        if keeper is None:
+            handlers |= dict.fromkeys((*controls, "POST /radixkv/invalidate"), _only_in_prod)
+        else:
+            self._pins = pins = Pins(settings, keeper, prefixes, file)
+            self._invalidation = Invalidation(settings, keeper, prefixes, pins, caches)
+            self._warming = len(pins) > 0
+            handlers |= zip(controls, (pins.index, pins.put, pins.delete), strict=True)
+            handlers["POST /radixkv/invalidate"] = self._invalidate
+            host.on_fact(self._handle)
+            host.on_ready(self._keep_pins)
+            host.on_ready(lambda: self._keep_holds(keeper))
+            host.stats.add_section("prompt_cache", lambda: self._stats(keeper))
+        for line, handler in handlers.items():
+            method, path = line.split()
+            endpoint = access("admin" if path.startswith("/radixkv/") else "tenant")(route(handler))
+            app.add_api_route(path, endpoint, methods=[method], response_model=None)
+        app.add_middleware(self._around)
+        host.on_ready(self._keep_named)
+        host.on_close(self._close)
+
+    def claim(self, owner: Exchange, request: Any) -> Claim | None:
+        keeper = self._keeper
+        # The KV of these does not follow from their tokens.
+        if keeper is None or request.input_embeds is not None or request.session_params is not None:
+            return None
+        if WARMING in owner.extras:
+            hold, path = owner.extras[WARMING]
+            alive = keeper.holds.by_name.get(hold.name) is hold
+            return Claim(keeper.carry(owner, request.rid, [hold] * alive, path))
+        marks, outline, offsets = [], owner.extras.get(_OUTLINE), self._prefixes.offsets
+        if outline is not None and offsets is not None:
+            marks = offsets.marks(outline, request.input_ids)
+        if not marks and not keeper.holds.counts[owner.namespace]:
+            return None
+        adapters = self._prefixes.adapters() if request.lora_id else {}
+        names = {lora_id: name for name, lora_id in adapters.items()}
+        return keeper.claim(owner, request, names.get(request.lora_id, request.lora_id), marks)
+
+    def _around(self, app: ASGIApp) -> ASGIApp:
+        async def prepared(scope: Scope, receive: Receive, send: Send) -> None:
+            answer, owner = app, exchange.current.get()
+            try:
+                if self._warming and owner is None and scope.get("path", "").endswith(_READINESS):
+                    raise RefusedError(503, "the pins are being computed")
+                if owner and owner.path in FOR_TENANTS and b"cache" in owner.raw and owner.body:
+                    await self._prepare(owner, owner.body)
+            except ValueError as error:
+                answer = refusal(scope, 400, str(error))
+            except RefusedError as error:
+                answer = refusal(scope, error.status, str(error))
+            await answer(scope, receive, send)
+
+        return prepared
+
+    async def _prepare(self, owner: Exchange, body: dict[str, Any]) -> None:
+        if not isinstance(body.get("prompt_cache_key"), str | None):
+            raise ValueError("prompt_cache_key: expected a string")
+        if (name := named.name_in(body)) is not None:
+            if owner.path not in _NAMING:
+                raise ValueError("cached_content: only chat completions, messages and responses take it")
+            cache = self._named.find(name)
+            owner.memory_only |= cache.memory_only
+            owner.replace_body(body := cache.completed(body, owner.api))
+        if owner.path in _CHAT and b"cache_control" in owner.raw:
+            outline = breakpoints.outline(body)
+            if outline.marks and self._keeper is not None and body.get("input_ids") is None:
+                owner.extras[_OUTLINE] = outline
+                await self._prefixes.read_vocabulary()
+
+    async def _invalidate(self, request: Request) -> Any:
+        await self._restored.wait()  # a named cache is found by its hold
+        try:
+            return await self._invalidation.invalidate(request)
+        finally:
+            self._pins_lost.set()
+
+    def _handle(self, fact: messages.Fact) -> None:
+        assert self._keeper is not None
+        match fact:
+            case messages.Admitted():
+                self._keeper.admitted(fact)
+            case messages.Started():
+                self._keeper.start(fact)
+            case messages.Identified(identity=identity):
+                before, self._identity = self._identity, identity
+                if before not in (None, identity):
+                    self._handle(messages.Flushed())
+            case messages.Flushed():
+                self._keeper.emptied()
+                self._pins_lost.set()
+
+    async def _keep_pins(self) -> None:
+        if problems := await self._pins.warm():
+            runtime.refusal(problems[0])
+            os.kill(os.getpid(), signal.SIGTERM)
+            return
+        self._warming = False
+        while await self._pins_lost.wait():
+            self._pins_lost.clear()
+            await self._pins.warm()
+
+    async def _keep_holds(self, keeper: Keeper) -> None:
+        while True:
+            await asyncio.sleep(_SWEEP_S)
+            keeper.sweep(time.time())
+            with suppress(NotSavedError):  # the file counts and logs them
+                await self._file.settle(durably=False)
+
+    async def _keep_named(self) -> None:
+        try:
+            await self._named.restore()
+        finally:
+            self._restored.set()
+        while True:
+            with suppress(NotSavedError):
+                await self._named.sweep(time.time())
+            await asyncio.sleep(_SWEEP_S)
+
+    def _close(self) -> None:
+        with suppress(NotSavedError):
+            self._file.commit().result()
+
+    def _stats(self, keeper: Keeper) -> dict[str, Any]:
+        counts = {"pins": len(self._pins), "named_caches": len(self._named)}
+        return keeper.stats() | counts | {"file_errors_total": self._file.errors}
+
+
+async def _only_in_prod(request: Request) -> Any:
+    raise ValueError(
+        "this needs kv-cache.mode: prod; in other modes the cache is SGLang's, and has /flush_cache"
+    )

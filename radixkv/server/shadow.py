@@ -1,0 +1,59 @@
+"""Plays the engine's requests through a model of the prod cache."""
+
+import numpy as np
+
+from radixkv.cache import sizes
+from radixkv.config.settings import KvCache
+from radixkv.core.keys import digest
+from radixkv.core.messages import Admitted, Started
+from radixkv.server.exchange import Prompt
+from radixkv.shadow.model import CacheModel
+from radixkv.traces.block_ids import block_ids
+
+
+class Shadow:
+    def __init__(self, settings: KvCache, engine: Started) -> None:
+        self._size = settings.block_size
+        blocks = {tier: tokens // self._size for tier, tokens in engine.capacities.items()}
+        self.model = CacheModel(
+            blocks, settings.eviction, sizes.tier_writes_per_day(settings, engine.bytes_per_token)
+        )
+
+    def look_up(self, prompt: Prompt, fact: Admitted) -> None:
+        prompt.ids = self._ids(fact, b"")
+        hit = self.model.lookup(prompt.ids[: fact.reusable_tokens // self._size])
+        prompt.tiers = {tier: blocks * self._size for tier, blocks in hit.tiers.items()}
+        matched = prompt.matched_tokens // self._size
+        prompt.miss_reason = (
+            self.model.history.explain(prompt.ids, matched) if matched < len(prompt.ids) else None
+        )
+
+    def prefilled(self, prompt: Prompt) -> None:
+        if prompt.running is None:
+            prompt.running = self.model.begin(prompt.ids, prompt.exchange.time_s)
+
+    def released(self, prompt: Prompt, output_tokens: bytes) -> None:
+        assert prompt.admitted is not None
+        self.prefilled(prompt)  # a request that ends at its first token is released first
+        ids = self._ids(prompt.admitted, output_tokens)
+        prompt.output_ids = ids[len(prompt.ids) :]
+        self.model.release(prompt.running, ids)
+
+    def answered(self, prompt: Prompt, now_s: float) -> None:
+        if prompt.running is not None:
+            if prompt.unreleased:
+                self.model.release(prompt.running, None)
+            self.model.finish(prompt.running, now_s, prompt.signals)
+
+    def usage(self) -> dict[str, dict[str, int]]:
+        return {
+            tier: {
+                "used_tokens": usage.used_blocks * self._size,
+                "evicted_tokens_total": usage.evicted_blocks * self._size,
+            }
+            for tier, usage in self.model.usage().items()
+        }
+
+    def _ids(self, fact: Admitted, output_tokens: bytes) -> np.ndarray:
+        namespace = int.from_bytes(digest(*fact.namespace)[:8], "little")
+        return block_ids(np.frombuffer(fact.tokens + output_tokens, np.int64), self._size, namespace)

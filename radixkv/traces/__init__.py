@@ -1,0 +1,1 @@
+"""Traces and request logs: reading them, recording them, and turning them into block ids."""

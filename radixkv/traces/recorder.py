@@ -1,0 +1,76 @@
+"""Records live traffic as an anonymous trace: keyed block hashes and timings, no text."""
+
+import hashlib
+import secrets
+import threading
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from radixkv.telemetry.spool import Spool
+from radixkv.traces.formats import encode_recorded
+from radixkv.traces.reader import TraceRequest
+
+_REQUEST_OVERHEAD_BYTES = 600  # the objects around a request's ids
+
+
+class TraceRecorder:
+    """Keeps the latest requests in memory and, given a path, appends every request to a file.
+
+    The engine's ids follow from the tokens, so whoever guessed a prompt could confirm it. Ids leave this
+    class only under a key that is never stored; the price is that they differ after a restart.
+    """
+
+    def __init__(self, path: Path | None, block_tokens: int, *, window_bytes: int = 64 << 20) -> None:
+        self._block_tokens = block_tokens
+        self._keyed = hashlib.blake2s(key=secrets.token_bytes(32), digest_size=8)
+        self._spool = Spool(path, file_bytes=1 << 30, old_files=1, queued_lines=2000) if path else None
+        self._lock = threading.Lock()
+        self._window: deque[TraceRequest] = deque()
+        self._free_bytes = window_bytes
+
+    @property
+    def dropped(self) -> int:
+        """Requests that did not reach the file."""
+        return self._spool.dropped if self._spool else 0
+
+    def record(self, request: TraceRequest) -> None:
+        # Copies, since a view would keep its whole base alive, uncounted.
+        request = replace(request, ids=request.ids.copy(), output_ids=request.output_ids.copy())
+        with self._lock:
+            self._window.append(request)
+            self._free_bytes -= _size_bytes(request)
+            while self._free_bytes < 0:
+                self._free_bytes += _size_bytes(self._window.popleft())
+        if self._spool:
+            self._spool.put(lambda: self._line(request))
+
+    def recent(self) -> Iterator[bytes]:
+        """The window, a line at a time. Hashing happens here, so iterate off the event loop."""
+        with self._lock:
+            window = list(self._window)
+        for request in window:
+            yield self._line(request)
+
+    def close(self, timeout_s: float = 2.0) -> None:
+        if self._spool:
+            self._spool.close(timeout_s)
+
+    def _line(self, request: TraceRequest) -> bytes:
+        anonymous = replace(request, ids=self._rekey(request.ids), output_ids=self._rekey(request.output_ids))
+        return encode_recorded(anonymous, self._block_tokens)
+
+    def _rekey(self, ids: np.ndarray) -> np.ndarray:
+        digests = []
+        for block_id in ids.astype("<u8").view("V8").tolist():
+            keyed = self._keyed.copy()
+            keyed.update(block_id)
+            digests.append(keyed.digest())
+        return np.frombuffer(b"".join(digests), "<u8")
+
+
+def _size_bytes(request: TraceRequest) -> int:
+    return request.ids.nbytes + request.output_ids.nbytes + _REQUEST_OVERHEAD_BYTES
