@@ -39,7 +39,7 @@ def _cpu_us(work: Callable[[], object]) -> float:
 
 def _measure(tokenizer: Any, offsets: Any, body: dict[str, Any], rounds: int, folder: Path) -> dict[str, Any]:
     from radixkv.config import Settings
-    from radixkv.core import messages
+    from radixkv.core.messages import Started
     from radixkv.server.exchange import Exchange
     from radixkv.server.prompt_cache.keeper import Keeper
     from radixkv.tenancy.breakpoints import outline

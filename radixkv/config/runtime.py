@@ -1,8 +1,11 @@
 """What the launcher hands to every process of one server."""
 
+import json
 import os
 from functools import cache
 from pathlib import Path
+
+from pydantic import JsonValue
 
 from radixkv.config import Settings
 
@@ -16,6 +19,12 @@ def folder() -> Path:
 @cache
 def settings() -> Settings:
     return Settings.model_validate_json((folder() / "settings.json").read_bytes())
+
+
+@cache
+def flags() -> dict[str, JsonValue]:
+    """SGLang's flags, by their canonical names."""
+    return dict(json.loads((folder() / "flags.json").read_bytes())["flags"])
 
 
 def refusal(reason: str) -> RuntimeError:

@@ -4,7 +4,7 @@ import os
 
 _ALWAYS = ("loopback", "hidden_keys", "hub_mirror", "shutdown_wait")
 _OBSERVING = ("scheduler_events", "request_dispatch")
-_CACHING = ("scheduler_queue", "weight_updates", "billing_header")
+_CACHING = ("scheduler_queue", "weight_updates", "billing_header", "media_identity", "prompt_warming")
 _PATCHES = {"shadow": _ALWAYS + _OBSERVING, "prod": _ALWAYS + _OBSERVING + _CACHING}
 
 
@@ -20,6 +20,12 @@ def register() -> None:
     settings = runtime.settings()
     mode = settings.kv_cache.mode
     cpu.install()
+    if not cuda.has_gpu():
+        flags = runtime.flags()
+        if flags.get("speculative-algorithm"):
+            radixkv_patches.apply("cpu_speculation")
+        if flags.get("enable-dp-attention") or flags.get("attn-dp-size"):
+            radixkv_patches.apply("cpu_data_parallel")
     radixkv_patches.apply(*_PATCHES.get(mode, _ALWAYS))
     if settings.metered or settings.semantic_cache.mode != "off":
         radixkv_patches.apply("request_dispatch")

@@ -3,10 +3,8 @@
 This module is imported by the launcher, so it imports neither torch nor SGLang.
 """
 
-import ctypes
 import os
 import sys
-from functools import cache
 from importlib import import_module
 
 from radixkv.engine.cuda import has_gpu

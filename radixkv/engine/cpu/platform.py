@@ -16,6 +16,9 @@ class CpuPlatform(CpuDeviceMixin, SRTPlatform):
     def is_pin_memory_available(self, device: object = None) -> bool:
         return False
 
+    def supports_speculative_algorithm(self, algorithm: str) -> bool:
+        return True
+
     def post_load_model(self, model: Any) -> None:
         # Torch's attention reads K and V from the pool alone, so MLA must always take its latent form.
         if any(hasattr(module, "dispatch_attn_forward_method") for module in model.modules()):

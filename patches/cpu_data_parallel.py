@@ -1,0 +1,1 @@
+"""Target: the collectives of data-parallel attention."""

@@ -1,0 +1,1 @@
+"""Target: the kernels of speculative decoding."""

@@ -1,0 +1,1 @@
+"""Target: the hash of an image, a sound or a video."""

@@ -1,0 +1,1 @@
+"""Target: the Messages API's `max_tokens`."""
