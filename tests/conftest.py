@@ -1,17 +1,20 @@
-"""Real servers for tests. One takes seconds to start, so share it through `serve_module`."""
+"""Fixtures that every folder shares. A server takes seconds to start, so share it through `serve_module`."""
 
+import json
 import os
 import subprocess
 import sys
 import tempfile
-import time
 from contextlib import ExitStack, contextmanager
 
 import pytest
+from click.testing import CliRunner
 
+from radixkv.cli import main
 from radixkv.engine.cuda import has_gpu
 from radixkv.harness import seeded, warm
 from radixkv.harness.server import Server, merged
+from tests.waiting import eventually
 
 SMALL_TIERS = {
     "tiers": ["gpu", "host-memory", "nvme"],
@@ -31,8 +34,7 @@ def warm_start():
     with tempfile.TemporaryDirectory(dir="/tmp") as folder, pytest.MonkeyPatch.context() as patch:
         address = f"{folder}/warm"
         with subprocess.Popen([sys.executable, "-m", warm.__name__, address], cwd=folder) as process:
-            while not os.path.exists(address) and process.poll() is None:
-                time.sleep(0.02)
+            eventually(lambda: os.path.exists(address) or process.poll() is not None, within_s=600)
             patch.setenv(warm.VARIABLE, address)
             yield
             process.kill()
@@ -80,3 +82,24 @@ def serve(tmp_path_factory):
 def serve_module(tmp_path_factory):
     with _servers(tmp_path_factory) as start:
         yield start
+
+
+@pytest.fixture(scope="session")
+def chat_flags(tmp_path_factory):
+    """The SGLang flags that give a seeded model a tokenizer and a chat template."""
+    from tests.prompts.chat_model import tokenizer
+
+    folder = tmp_path_factory.mktemp("tokenizer")
+    tokenizer().save_pretrained(folder)
+    return {"skip-tokenizer-init": False, "tokenizer-path": str(folder)}
+
+
+@pytest.fixture(scope="session")
+def cli():
+    def run(*arguments, exit_code=0, env=None):
+        """Runs `radixkv` in this process. Gives the JSON if it was asked for, else what was printed."""
+        result = CliRunner().invoke(main, list(map(str, arguments)), env=env, catch_exceptions=False)
+        assert result.exit_code == exit_code, result.output
+        return json.loads(result.stdout) if "--json" in arguments and not exit_code else result.output
+
+    return run
