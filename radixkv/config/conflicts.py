@@ -38,14 +38,9 @@ _TENANTS = {
 _MEMORY_ONLY = _because("it would write that tenant's KV or prompts to disk", " ".join(WRITING_FLAGS))
 _OBSERVED = {
     **_OTHER_FRONT_ENDS,
-    **_because(
-        "speculative decoding is not supported", "speculative-* enable-multi-layer-eagle decoupled-spec-*"
-    ),
-    **_because("data-parallel replicas are not supported; start one server for each", "dp-size"),
-    **_because("data-parallel attention is not supported", "enable-dp-attention attn-dp-size dwdp-size"),
-    **_because("pipeline parallelism is not supported", "pp-size"),
-    **_because("context parallelism is not supported", "attn-cp-size dcp-size enable-prefill-cp"),
-    **_because("a replica on several nodes is not supported", "nnodes"),
+    **_because("only the first of its draft pools reaches host memory", "enable-multi-layer-eagle"),
+    **_because("its draft runs in another server, out of the cache's reach", "decoupled-spec-*"),
+    **_because("its ranks run out of step, which the cache does not support", "dwdp-size"),
     **_because("a replica keeps one role", "enable-pd-role-switch enable-pdmux"),
 }
 _SHADOW = _OBSERVED | _because("disaggregation needs mode prod or stock", "disaggregation-*")
@@ -68,13 +63,16 @@ _PROD = {
         "enable-page-major-kv-layout enable-unified-memory enable-kv-cache-sharding",
     ),
     **_because("it keeps KV outside the cache's tree", "enable-streaming-session enable-mis"),
-    **_because("sleep and wake are not supported", "enable-memory-saver"),
     **_because("diffusion language models are not supported", "dllm-algorithm"),
 }
+_DISAGGREGATED = _because(
+    "a prefill or decode replica must be one group of tensor-parallel ranks",
+    "dp-size attn-dp-size enable-dp-attention pp-size attn-cp-size dcp-size enable-prefill-cp",
+)
 _DECODE = _because("a decode replica cannot preempt by priority", "enable-priority-scheduling")
-_COUNTS = "dp-size attn-dp-size dwdp-size pp-size attn-cp-size dcp-size nnodes tokenizer-worker-num"
+_COUNTS = "dp-size attn-dp-size dwdp-size pp-size attn-cp-size dcp-size tokenizer-worker-num"
 # Values with which a flag asks for nothing, so that a deployment template may spell them out.
-_IDLE = dict.fromkeys(_COUNTS.split(), "1") | {"disaggregation-mode": "null"}
+_IDLE = dict.fromkeys(_COUNTS.split(), "1") | {"disaggregation-mode": "null", "decoupled-spec-role": "null"}
 
 BY_MODE = {"off": _OFF, "stock": {}, "shadow": _SHADOW, "prod": _PROD}
 # Each of these starts another front end, as a flag would.
@@ -89,6 +87,8 @@ def reason(name: str, value: object, settings: Settings) -> str | None:
     if value is False or str(value) == _IDLE.get(name):
         return None
     tables = {f"in mode {mode}": BY_MODE[mode]}
+    if mode == "prod" and roles.role(settings):
+        tables["with disaggregation"] = _DISAGGREGATED
     if mode == "prod" and roles.role(settings) == "decode":
         tables["on a decode replica"] = _DECODE
     if settings.tenants:

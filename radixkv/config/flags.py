@@ -81,6 +81,8 @@ def server_flags(settings: Settings, cpu_defaults: Mapping[str, Any] | None) -> 
             flags["disaggregation-transfer-backend"] = "mooncake_tcp"
         if cache.mode == "prod" and role == "decode":
             required["disaggregation-decode-enable-radix-cache"] = True
+            # It also prefills short prompts, and SGLang builds no MLA chunk runner on a decode replica.
+            required["disable-chunked-prefix-cache"] = True
     for name, value in settings.sglang.items():
         if value is None:
             continue
@@ -191,6 +193,8 @@ def _conflict(name: str, value: object, cache: KvCache, required: Flags) -> str 
     if name == "kv-events-config" and cache.mode == "prod" and not cache.events:
         return "also set 'kv-cache.events: true'"
     if name == "page-size" and name in required and str(value) != str(cache.block_size):
+        if not cache.block_size_is_set:
+            return "expected a number of tokens"
         return f"it must equal 'kv-cache.block-size', which is {cache.block_size}"
     if name == "max-total-tokens" and cache.mode == "prod" and cache.gpu.size is not None:
         return "'kv-cache.gpu.size' sets the same pool; keep one of them"

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 
@@ -14,6 +15,13 @@ VARIABLE = "RADIXKV_RUNTIME"
 
 def folder() -> Path:
     return Path(os.environ[VARIABLE])
+
+
+def write(to: Path, settings: Settings, flags: Mapping[str, JsonValue], places: Mapping[str, str]) -> None:
+    """Fills a runtime folder. `places` tells where the operator set each flag."""
+    unset = None if settings.kv_cache.block_size_is_set else {"kv_cache": {"block_size"}}
+    (to / "settings.json").write_text(settings.model_dump_json(exclude=unset), encoding="utf-8")
+    (to / "flags.json").write_text(json.dumps({"flags": flags, "places": places}), encoding="utf-8")
 
 
 @cache

@@ -3,9 +3,9 @@
 import ipaddress
 import re
 from pathlib import Path
-from typing import Annotated, Literal, get_args
+from typing import Annotated, Literal, Self, get_args
 
-from pydantic import Field, JsonValue, field_validator
+from pydantic import Field, JsonValue, ValidationInfo, field_validator
 
 from radixkv.config.errors import quoted
 from radixkv.config.geometry import DEFAULT_BLOCK_TOKENS
@@ -60,6 +60,20 @@ class KvCache(Section):
     keep_billing_header: bool = False
     shutdown_timeout_s: float = Field(default=10.0, ge=0, le=3600)
 
+    @property
+    def block_size_is_set(self) -> bool:
+        """Whether the operator chose the block size. If not, it follows the engine's page size."""
+        return "block_size" in self.model_fields_set
+
+    def with_page_size(self, page_size: int) -> Self:
+        """These settings for an engine with that page size. Raises ValueError if another size was set."""
+        if self.block_size_is_set and page_size != self.block_size:
+            raise ValueError(
+                f"kv-cache.block-size is {self.block_size}, but SGLang uses pages of {page_size} tokens for"
+                f" this model and attention back end; remove the key, or set it to {page_size}"
+            )
+        return self.model_construct(set(self.model_fields_set), **dict(self) | {"block_size": page_size})
+
     @field_validator("tiers", mode="before")
     @classmethod
     def _fastest_first(cls, value: object) -> list[str]:
@@ -100,6 +114,14 @@ class Settings(Section):
     def metered(self) -> bool:
         """Whether the server keeps a ledger."""
         return bool(self.tenants) or self.prices is not None
+
+    @field_validator("kv_cache")
+    @classmethod
+    def _follows_page_size(cls, cache: KvCache, info: ValidationInfo) -> KvCache:
+        page_size = str(info.data.get("sglang", {}).get("page-size"))
+        if cache.block_size_is_set or not re.fullmatch("[1-9][0-9]{0,4}", page_size):
+            return cache
+        return cache.with_page_size(int(page_size))
 
     @field_validator("max_body_size")
     @classmethod

@@ -15,6 +15,17 @@ from radixkv.config.errors import did_you_mean, quoted
 from radixkv.config.flags import SECRETS, as_switch
 from radixkv.engine import cpu
 
+# Defaults of ours for flags that only some releases have. At its own level 2, SGLang 1.0.1 keeps no state
+# at a prompt's end, so a hybrid model misses whenever a client rewrites the last answer.
+_PROD_DEFAULTS = {"hybrid-cache-checkpoints-level": 3}
+
+
+def prod_defaults(parser: argparse.ArgumentParser) -> dict[str, int]:
+    """The defaults that prod changes, among the flags that this release has."""
+    return {
+        name: value for name, value in _PROD_DEFAULTS.items() if f"--{name}" in parser._option_string_actions
+    }
+
 
 def command_line(parser: argparse.ArgumentParser, flags: Mapping[str, Any]) -> list[str]:
     """Raises ConfigError for a flag or value that `parser` would not take.
@@ -85,8 +96,9 @@ def main() -> None:
     handed = json.loads((runtime.folder() / "flags.json").read_bytes())
     parser = argparse.ArgumentParser()
     ServerArgs.add_cli_args(parser)
+    defaults = prod_defaults(parser) if runtime.settings().kv_cache.mode == "prod" else {}
     try:
-        words = command_line(parser, handed["flags"])
+        words = command_line(parser, defaults | handed["flags"])
     except ConfigError as error:
         error.place = handed["places"].get(error.key, "")
         runtime.refusal(str(error))

@@ -1,6 +1,5 @@
 """Runs the engine as a child, stops it in order, and leaves nothing behind."""
 
-import json
 import os
 import signal
 import subprocess
@@ -59,8 +58,7 @@ def serve(
         pass_fds=locks,
     ) as watcher:
         assert watcher.stdin is not None
-        (folder / "settings.json").write_text(settings.model_dump_json(), encoding="utf-8")
-        (folder / "flags.json").write_text(json.dumps({"flags": flags, "places": places}), encoding="utf-8")
+        runtime.write(folder, settings, flags, places)
         to_guard = watcher.stdin.fileno()
         env = ({} if cuda.has_gpu() else cpu.ENVIRONMENT) | os.environ | {runtime.VARIABLE: str(folder)}
         # The child names itself to the guard, so there is no moment at which killing us would lose it.

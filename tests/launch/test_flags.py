@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from radixkv.config import ConfigError, conflicts, load
+from radixkv.config import ConfigError, conflicts, load, runtime
 from radixkv.config.flags import CPU_POOL_TOKENS, SECRETS, pool_follows_size, server_flags
 from radixkv.engine import cpu
-from radixkv.engine.arguments import command_line
+from radixkv.engine.arguments import command_line, prod_defaults
 
 ADDRESS = {"model-path": "a/b", "host": "127.0.0.1", "port": 30000}
 
@@ -51,6 +51,31 @@ def test_prod_turns_hicache_on_only_for_lower_tiers(settings):
     assert server_flags(settings(cache="tiers: [gpu, nvme]"), None)["hicache-write-policy"] == "write_through"
 
 
+@pytest.mark.parametrize(
+    ("flag", "cache", "tokens", "is_set"),
+    [("", "", 16, False), ("page-size: 64", "", 64, False), ("", "block-size: 16", 16, True)],
+)
+def test_an_unset_block_size_follows_the_page_size_in_every_process(
+    settings, tmp_path, flag, cache, tokens, is_set
+):
+    loaded = settings(flag, cache)
+    assert server_flags(loaded, None)["page-size"] == tokens
+    runtime.write(tmp_path, loaded, {}, {})
+    handed = type(loaded).model_validate_json((tmp_path / "settings.json").read_bytes()).kv_cache
+    assert (handed.block_size, handed.block_size_is_set) == (tokens, is_set)
+    if is_set:
+        with pytest.raises(ValueError, match=r"is 16, but SGLang uses pages of 128 .* set it to 128"):
+            handed.with_page_size(128)
+    else:
+        assert handed.with_page_size(128).block_size == 128
+
+
+@pytest.mark.smoke
+def test_prod_keeps_a_hybrid_models_state_at_the_end_of_a_prompt(parser):
+    read = parser.parse_args(command_line(parser, ADDRESS | prod_defaults(parser)))
+    assert getattr(read, "hybrid_cache_checkpoints_level", 3) == 3
+
+
 def test_cpu_defaults_give_way_to_the_file(settings):
     flags = server_flags(settings("dtype: bfloat16"), cpu.FLAGS)
     assert (flags["device"], flags["dtype"], flags["max-total-tokens"]) == (
@@ -69,15 +94,14 @@ def test_cpu_defaults_give_way_to_the_file(settings):
         ("enable-hicache: false", "", "needs it on"),
         ("radix-eviction-policy: lfu", "", "set 'kv-cache.eviction'"),
         ("disable-radix-cache: true", "", "mode: off"),
-        ("page-size: 64", "", "must equal 'kv-cache.block-size', which is 16"),
+        ("page-size: 64", "block-size: 16", "must equal 'kv-cache.block-size', which is 16"),
+        ("page-size: big", "", "expected a number of tokens"),
         ("max-total-tokens: 99", "gpu: {size: 1GiB}", "keep one of them"),
         ("enable-lmcache: true", "", "another KV cache"),
-        ("speculative-algorithm: EAGLE", "", "speculative decoding"),
-        ("data-parallel-size: 2", "", "data-parallel replicas"),
-        ("dp: 2", "", "data-parallel replicas"),
-        ("enable-dp-attention: true", "", "data-parallel attention"),
-        ("pp-size: 2", "", "pipeline"),
-        ("nnodes: 2", "", "several nodes"),
+        ("enable-multi-layer-eagle: true", "", "draft pools"),
+        ("decoupled-spec-role: verifier", "mode: shadow", "another server"),
+        ("disaggregation-mode: decode, data-parallel-size: 2", "", "one group of tensor-parallel ranks"),
+        ("disaggregation-mode: prefill, pp-size: 2", "", "one group of tensor-parallel ranks"),
         ("disaggregation-mode: prefill", "mode: shadow", "disaggregation"),
         ("disaggregation-decode-enable-offload-kvcache: true", "", "host memory"),
         ("disaggregation-mode: decode, enable-priority-scheduling: true", "", "preempt"),
@@ -85,7 +109,6 @@ def test_cpu_defaults_give_way_to_the_file(settings):
         ("kv-events-config: {topic: kv}", "", "events: true"),
         ("kv-events-config: {endpoint: 'tcp://0.0.0.0:5557'}", "events: true", "listens on 127.0.0.1"),
         ("kv-events-config: zmq", "events: true", "expected a mapping"),
-        ("enable-memory-saver: true", "", "sleep and wake"),
         ("tokenizer-worker-num: 4", "mode: shadow", "one HTTP process"),
         ("grpc-port: 50051", "mode: shadow", "skip radixkv's HTTP code"),
         ("enable-metrics: false", "mode: shadow", "needs it on"),
@@ -131,6 +154,7 @@ def test_the_documented_roles_get_their_flags(tmp_path):
         flags.append(server_flags(load(tmp_path / "s.yaml"), cpu.FLAGS))
     assert [role["disaggregation-transfer-backend"] for role in flags] == ["mooncake_tcp"] * 2
     assert ["disaggregation-decode-enable-radix-cache" in role for role in flags] == [False, True]
+    assert ["disable-chunked-prefix-cache" in role for role in flags] == [False, True]
 
 
 def test_the_rust_server_is_refused_only_where_we_observe(settings, monkeypatch):
