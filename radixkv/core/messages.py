@@ -1,41 +1,45 @@
-"""What schedulers tell the HTTP process. Rank 0 reports on requests; every rank answers commands.
+"""The events that schedulers send to the HTTP process. `commands` has what goes the other way.
 
-Times are `time.monotonic()`, which all processes of one host share.
+The first rank of each data-parallel group reports for the group. Times are `time.monotonic()`.
 """
 
-from typing import Any
-
 import msgspec
-import zmq
 
-from radixkv.config import runtime
-
-COMMAND_METHOD = "radixkv"  # the `RpcReqInput.method` that carries our commands the other way
+from radixkv.core.commands import Result
+from radixkv.core.layout import KvLayout
 
 
-class _Fact(msgspec.Struct, tag=True, array_like=True):
-    pass
+class _Event(msgspec.Struct, tag=True, array_like=True, kw_only=True):
+    group: int = 0  # the data-parallel group that sent it
 
 
-class Started(_Fact):
-    bytes_per_token: int
+class Started(_Event):
+    """The scheduler is built. Only the first group sends this, and all its sizes are one group's."""
+
+    layout: KvLayout
     gpu_tokens: int
     capacities: dict[str, int]  # tokens by tier; in shadow mode, what prod would have
-    ranks: int
+    ranks: int = 1  # of one group
+    groups: int = 1
     release: str = ""  # the same for replicas with the same model and cache settings
+    points: dict[str, int] = {}  # how many resume points the GPU and host memory have room for
+    notices: list[str] = []  # a sentence for each configured tier that is off, with the reason
 
 
-class Identified(_Fact):
+class Identified(_Event):
     """What `keys.root` needs. Sent in prod, at start-up and on any change."""
 
     identity: bytes
     adapters: dict[str, bytes]  # by SGLang's id, for those that have served a request
 
 
-class Holdings(_Fact):
-    """Block ids as uint64, to be applied in the order of the fields. Sent only while they are watched."""
+class Residency(_Event):
+    """Where blocks now lie, as uint64 ids, to be applied in the order of the fields. Sent while watched.
 
-    serial: int  # after a gap, the watcher asks again
+    A resume point is reported as one more block, under the id that `keys.point_ids` gives.
+    """
+
+    serial: int  # counts within the group; after a gap, the watcher asks again
     complete: bool  # whatever is not named here is gone
     gone: bytes = b""  # from both the GPU and host memory
     host: bytes = b""  # in host memory alone
@@ -44,13 +48,13 @@ class Holdings(_Fact):
     nvme: bytes = b""
 
 
-class Admitted(_Fact):
+class Admitted(_Event):
     """A request's prefill has begun."""
 
     rid: str
     reusable_tokens: int  # the longest match that the request could have used
     cached_tokens: tuple[int, int, int]  # from the GPU, host memory and storage
-    # Shadow mode: the namespace, and the prompt as int64.
+    # Shadow mode: the request's extra key and salt, and its prompt as int64.
     namespace: tuple[str | None, str | None] = (None, None)
     tokens: bytes = b""
     # Prod: the prompt's block ids, and why the match ended.
@@ -61,17 +65,18 @@ class Admitted(_Fact):
     remote_tokens: int = 0  # the part of the tokens from storage that came from the remote tier
 
 
-class Prefilled(_Fact):
+class Prefilled(_Event):
     """A prefill batch has ended."""
 
     at_s: float
     seconds: float
     extents: list[tuple[int, int]]  # (cached, computed) tokens of each request
     first_tokens: list[str]  # the requests whose prompts are now complete
-    copy_s: float  # spent copying from host memory to the GPU
+    copy_s: float = 0.0  # spent copying from host memory to the GPU
+    waited_for_copy: bool = False  # if so, `seconds` says nothing about the speed of prefill
 
 
-class Released(_Fact):
+class Released(_Event):
     """A request has given up its KV: it ended, or was preempted."""
 
     rid: str
@@ -80,44 +85,17 @@ class Released(_Fact):
     tail: bytes  # the generated part that was cached: tokens in shadow mode, block ids in prod
 
 
-class Flushed(_Fact):
+class Flushed(_Event):
     """The cache was emptied."""
 
+    stores_kept: bool = False  # only the GPU and host memory were, as when the engine goes to sleep
 
-class Reply(_Fact):
+
+class Reply(_Event):
+    """One group's answer to a command."""
+
     serial: int
-    rank: int
-    result: dict[str, Any]
+    results: list[Result]  # in order of rank
 
 
-Fact = Started | Identified | Holdings | Admitted | Prefilled | Released | Flushed | Reply
-
-
-def address() -> str:
-    return f"ipc://{runtime.folder()}/facts"
-
-
-class Sender:
-    """Never blocks: when the HTTP process falls this far behind, facts are dropped and counted."""
-
-    _MOST_QUEUED = 10_000
-
-    def __init__(self) -> None:
-        self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PUSH)
-        self._socket.setsockopt(zmq.SNDHWM, self._MOST_QUEUED)
-        self._socket.setsockopt(zmq.LINGER, 0)
-        self._socket.connect(address())
-        self._encode = msgspec.msgpack.Encoder().encode
-        self._held: list[Fact] = []
-        self.dropped = 0
-
-    def hold(self, fact: Fact) -> None:
-        """Keeps a fact for the next message. Waking the socket costs more than anything in one."""
-        self._held.append(fact)
-
-    def send(self, *facts: Fact) -> None:
-        message, self._held = [*self._held, *facts], []
-        try:
-            self._socket.send(self._encode(message), zmq.NOBLOCK)
-        except zmq.Again:
-            self.dropped += len(message)
+Event = Started | Identified | Residency | Admitted | Prefilled | Released | Flushed | Reply
