@@ -11,7 +11,7 @@ from typing import Any
 from sglang.srt.plugins.hook_registry import HookType, plugin_hook
 
 from radixkv.cache.reporter import Reporter
-from radixkv.core.messages import COMMAND_METHOD
+from radixkv.core.commands import RPC_METHOD
 from radixkv.engine.scheduler import worker
 
 _SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
@@ -51,7 +51,7 @@ def _flushed(succeeded: bool, *args: Any, **kwargs: Any) -> None:
 
 @plugin_hook(f"{_SCHEDULER}.handle_rpc_request", HookType.AROUND)
 def _command(original: Callable[..., Any], scheduler: Any, request: Any) -> Any:
-    if request.method != COMMAND_METHOD:
+    if request.method != RPC_METHOD:
         return original(scheduler, request)
     worker.current.run_command(**request.parameters)
     return None

@@ -20,8 +20,8 @@ _SETTLE_TIMEOUT_S = 10.0
 Result = dict[str, Any]
 
 
-def answered(cache: TieredCache, lead: str, time_s: float, signals: list[Any]) -> Result:
-    cache.answered(lead, time_s, Signals(*signals))
+def answered(cache: TieredCache, first_request_id: str, time_s: float, **signals: Any) -> Result:
+    cache.answered(first_request_id, time_s, Signals(**signals))
     return {}
 
 
@@ -51,17 +51,17 @@ def _end_leases(cache: TieredCache) -> None:
 
 
 def invalidate(
-    cache: TieredCache, partition: str | None = None, adapter: str | None = None, prefix: Result | None = None
+    cache: TieredCache, namespace: str | None = None, adapter: str | None = None, prefix: Result | None = None
 ) -> Result:
     """Nothing that matches hits from here on. `erasing` says when its bytes have left the stores."""
-    tag, mask = (0, 0) if partition is None else (tenants.tag(partition), tenants.PARTITION_MASK)
+    tag, mask = (0, 0) if namespace is None else (tenants.tag(namespace), tenants.PARTITION_MASK)
     if prefix is not None:
         tokens, lora_id = prefix["input_ids"], prefix.get("lora_id")
         if len(tokens) < cache.page_size:
             raise ValueError(f"a prefix needs at least one block of {cache.page_size} tokens")
         space = prefix.get("extra_key") or "", prefix.get("cache_salt"), lora_id
         path_keys = keys.chain(cache.namespace(*space), array("q", tokens), cache.page_size)
-        tag = tenants.tag(partition or "", cache.adapters.digest(cache.scheduler, lora_id))
+        tag = tenants.tag(namespace or "", cache.adapters.digest(cache.scheduler, lora_id))
         mask = tenants.PARTITION_MASK | tenants.ADAPTER_MASK
         cache.lifetimes.invalidate(tag, mask, (cache.matched_path(tokens, *space), path_keys))
     elif adapter is not None:
@@ -82,7 +82,9 @@ def erasing(cache: TieredCache) -> Result:
         if source is not None and source.erasures:
             result["pending"] += len(source.erasures)
             if source.erasures.error:
-                result["error"] = f"the {name} tier has not confirmed the deletion ({source.erasures.error})"
+                result["problem"] = (
+                    f"the {name} tier has not confirmed the deletion ({source.erasures.error})"
+                )
     return result
 
 
@@ -192,18 +194,15 @@ def digest(cache: TieredCache, input_ids: list[int]) -> Result:
 
 
 BY_NAME: dict[str, Callable[..., Result]] = {
-    command.__name__: command
-    for command in (
-        answered,
-        tick,
-        hold,
-        release,
-        invalidate,
-        erasing,
-        tiers,
-        switch_nvme,
-        evict,
-        check,
-        digest,
-    )
+    "Answered": answered,
+    "Tick": tick,
+    "PutHold": hold,
+    "ReleaseHold": release,
+    "Invalidate": invalidate,
+    "CountErasures": erasing,
+    "ReportTiers": tiers,
+    "SwitchNvme": switch_nvme,
+    "Evict": evict,
+    "Check": check,
+    "Digest": digest,
 }

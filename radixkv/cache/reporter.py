@@ -11,6 +11,7 @@ import numpy as np
 
 from radixkv.cache.residency import Holdings
 from radixkv.core import messages
+from radixkv.core.link import Sender
 from radixkv.engine.scheduler.cache import TieredCache
 
 
@@ -22,7 +23,7 @@ class _Batch(NamedTuple):
 
 
 class Reporter:
-    def __init__(self, sender: messages.Sender | None, cache: TieredCache | None, block_tokens: int) -> None:
+    def __init__(self, sender: Sender | None, cache: TieredCache | None, block_tokens: int) -> None:
         """Only rank 0 has a `sender`, and only prod a `cache`."""
         self._sender, self._cache, self._block_tokens = sender, cache, block_tokens
         self._batches: deque[_Batch] = deque()  # the overlap scheduler launches one before the last has ended
@@ -42,7 +43,7 @@ class Reporter:
         for req, (cached, computed) in zip(batch.reqs, extents, strict=True):
             if not hasattr(req, "radixkv_reported"):
                 req.radixkv_reported = True
-                self._sender.hold(self._admitted(req))
+                self._sender.buffer(self._admitted(req))
             if cached + computed >= len(req.origin_input_ids):
                 first_tokens.append(req.rid)
 
@@ -66,7 +67,7 @@ class Reporter:
         if self._sender is not None and new:
             for req in new:
                 req.radixkv_reported = True
-                self._sender.hold(self._admitted(req))
+                self._sender.buffer(self._admitted(req))
             self._sender.send(messages.Prefilled(time.monotonic(), 0.0, [], [req.rid for req in new], 0.0))
 
     def released(self, req: Any) -> None:
@@ -79,7 +80,7 @@ class Reporter:
             tail = req.radixkv.keys[prompt_tokens // self._block_tokens :, 0].tobytes()
         reason = req.finished_reason.to_json()["type"] if req.finished() else None
         ends_in_prefill = self._batches and req.rid in self._batches[0].first_tokens
-        post = self._sender.hold if ends_in_prefill else self._sender.send
+        post = self._sender.buffer if ends_in_prefill else self._sender.send
         self._hold_changes()
         post(messages.Released(req.rid, reason, len(req.output_ids), tail))
 
@@ -108,9 +109,9 @@ class Reporter:
         identified = cache.identity, len(cache.adapters.digests)
         is_new, self._identified = identified != self._identified, identified
         if is_new:
-            sender.hold(messages.Identified(cache.identity, cache.adapters.digests))
+            sender.buffer(messages.Identified(cache.identity, cache.adapters.digests))
         if moved := self._holdings.changes():
-            sender.hold(moved)
+            sender.buffer(moved)
         return is_new or moved is not None
 
     def _admitted(self, req: Any) -> messages.Admitted:

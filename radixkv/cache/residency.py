@@ -26,7 +26,7 @@ class Holdings:
     def stop(self) -> None:
         self._tree.changed = None
 
-    def everything(self) -> messages.Holdings:
+    def everything(self) -> messages.Residency:
         self._tree.changed, self._on_disk = {}, {}
         nodes = self._tree.nodes()
         for node in nodes:
@@ -36,7 +36,7 @@ class Holdings:
             fact.nvme = self._disk.store.ids_in(0, 0).tobytes()
         return fact
 
-    def changes(self) -> messages.Holdings | None:
+    def changes(self) -> messages.Residency | None:
         tree = self._tree
         nodes = [node for node in (tree.changed or {}).values() if self._place(node) != node.published]
         if tree.changed:
@@ -58,11 +58,11 @@ class Holdings:
             return None
         return "host" if node.evicted else "gpu"
 
-    def _moves(self, nodes: list[Node], complete: bool) -> messages.Holdings:
+    def _moves(self, nodes: list[Node], complete: bool) -> messages.Residency:
         runs: dict[str, list[bytes]] = {"gone": [], "host": [], "gpu": []}
         for node in nodes:
             was, node.published = node.published, self._place(node)
             if was or node.published:
                 runs[node.published or "gone"].append(node.keys[:, 0].tobytes())
         gone, host, gpu = map(b"".join, runs.values())
-        return messages.Holdings(next(self._serials), complete, gone, host, gpu)
+        return messages.Residency(next(self._serials), complete, gone, host, gpu)

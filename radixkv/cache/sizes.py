@@ -1,11 +1,9 @@
 """Turns the configured sizes into tokens, once the engine's own pool is known."""
 
-import shutil
 from typing import Any
 
 from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool, MLATokenToKVPool
 
-from radixkv.config.disk import nearest_existing
 from radixkv.config.geometry import STAGING_RATIO
 from radixkv.config.settings import KvCache
 from radixkv.store import capacity_blocks, size_for
@@ -43,15 +41,6 @@ def nvme_rank_bytes(cache: KvCache, bytes_per_token: int, ranks: int) -> int:
 def history_room_bytes(cache: KvCache) -> float:
     capped = "nvme" in cache.tiers and cache.nvme.size.unit == "bytes"
     return cache.nvme.size.amount // _HISTORY_SHARE if capped else float("inf")
-
-
-def tier_writes_per_day(cache: KvCache, bytes_per_token: int) -> float | None:
-    """The write budget in multiples of the tier. Endurance is rated for the drive, which may be larger."""
-    nvme = cache.nvme
-    if nvme.drive_writes_per_day is None:
-        return None
-    drive_bytes = shutil.disk_usage(nearest_existing(nvme.path)).total
-    return nvme.drive_writes_per_day * max(1.0, drive_bytes / nvme.size.bytes(bytes_per_token))
 
 
 def planned_tokens(

@@ -16,7 +16,8 @@ from sglang.srt.runtime_context import get_context
 from sglang.srt.sampling.sampling_params import SamplingParams
 
 from radixkv.cache.tenants import NONE, Tenants
-from radixkv.engine.scheduler import requests
+from radixkv.core.request import RequestMeta
+from radixkv.engine import hints
 from radixkv.engine.scheduler.cache import TieredCache
 from radixkv.engine.scheduler.factory import use_policy
 from radixkv.engine.scheduler.tree import FULL
@@ -64,8 +65,8 @@ class Rig:
     def request(self, tokens: array, **stamp: Any) -> Any:
         number = next(self._numbers)
         req = Req(str(number), "", tokens, SamplingParams(max_new_tokens=1))
-        req.kv_hints = requests.hints(req.rid, number / 100, **stamp)
-        req.extra_key = stamp.get("partition")
+        req.kv_hints = hints.envelope(RequestMeta(req.rid, number / 100, **stamp))
+        req.extra_key = stamp.get("namespace")
         return req
 
     def match(self, req: Any) -> int:

@@ -10,6 +10,7 @@ from array import array
 from collections import OrderedDict
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 from sglang.srt.mem_cache.base_prefix_cache import MatchPrefixParams
 from sglang.srt.mem_cache.radix_cache import RadixKey
@@ -23,11 +24,12 @@ from radixkv.cache.tiers.remote import Remote
 from radixkv.cache.writeback import Demotion
 from radixkv.core import keys as block_keys
 from radixkv.core.keys import NO_KEYS, digest
+from radixkv.engine import hints
 from radixkv.engine.scheduler import transfer
 from radixkv.engine.scheduler.adapters import Adapters
 from radixkv.engine.scheduler.host_pool import HostPool
 from radixkv.engine.scheduler.ranks import Ranks
-from radixkv.engine.scheduler.requests import Tracked, stamp
+from radixkv.engine.scheduler.requests import Tracked
 from radixkv.engine.scheduler.tree import LEVELS, Node, PolicyTree
 from radixkv.policy import Signals, Visit
 from radixkv.policy.cost import PrefillCost
@@ -84,7 +86,7 @@ class TieredCache(UnifiedRadixCache):
         One whose KV will come from a prefill replica needs no `restore`.
         """
         if not hasattr(req, "radixkv"):
-            given = stamp(req)
+            given = hints.meta_of(req)
             self.now_s = max(self.now_s, given.time_s)
             client_key = (req.extra_key or "").removesuffix(req.lora_id or "")
             req.radixkv = Tracked(given, client_key, self.page_size)
@@ -137,12 +139,12 @@ class TieredCache(UnifiedRadixCache):
             return
         history = self.tree_core.history
         if tracked.visit is None:
-            tracked.visit = self._open_visits.get(tracked.stamp.lead) or self._begin_visit(req)
+            tracked.visit = self._open_visits.get(tracked.stamp.first_request_id) or self._begin_visit(req)
         keys = tracked.first_keys(req.full_untruncated_fill_ids, blocks)
         if req.finished() and blocks > len(req.origin_input_ids) // self.page_size:
             history.extend(tracked.visit, self.history_ids(req, keys[:, 0]))
         self._label(req.last_node, keys, tracked, tracked.visit)
-        if req.rid == tracked.stamp.lead:
+        if req.rid == tracked.stamp.first_request_id:
             self._begin_holds(tracked, keys)
         if not req.finished() or self.cache_controller is None:
             return
@@ -189,7 +191,7 @@ class TieredCache(UnifiedRadixCache):
 
     def _begin_visit(self, req: Any) -> Visit:
         visit = self.tree_core.history.begin(self.history_ids(req, self.prompt_ids(req)), self.now_s)
-        self._open_visits[req.radixkv.stamp.lead] = visit
+        self._open_visits[req.radixkv.stamp.first_request_id] = visit
         if len(self._open_visits) > _MOST_OPEN_VISITS:  # of requests whose response ended before they ran
             self._open_visits.popitem(last=False)
         if self.disk is not None:
@@ -209,7 +211,7 @@ class TieredCache(UnifiedRadixCache):
                     hold.name, int(keys[blocks - 1, 0]), hold.until_s, hold.tier, tracked.stamp.memory_only
                 )
         if tracked.stamp.holds:
-            tracked.stamp = tracked.stamp._replace(holds=waiting)
+            tracked.stamp = msgspec.structs.replace(tracked.stamp, holds=tuple(waiting))
 
     def _assign_namespace(self, req: Any) -> None:
         tracked: Tracked = req.radixkv
@@ -217,7 +219,7 @@ class TieredCache(UnifiedRadixCache):
         if namespace == tracked.namespace:
             return
         tracked.namespace, tracked.keys, tracked.visit = namespace, NO_KEYS, None
-        tracked.tag = tenants.tag(tracked.stamp.partition, self.adapters.digest(self.scheduler, req.lora_id))
+        tracked.tag = tenants.tag(tracked.stamp.namespace, self.adapters.digest(self.scheduler, req.lora_id))
         req.extra_key = _extra_key(tracked.client_key, namespace, req.lora_id)
         if self.tree_core.kv_events.enabled and req.lora_id:  # events find an adapter's name by this key
             self.tree_core.kv_events.lora_names.register(req, self.adapters.names[req.lora_id])

@@ -18,6 +18,7 @@ from radixkv.config import runtime
 from radixkv.config.settings import KvCache
 from radixkv.config.size import format_bytes
 from radixkv.core.keys import digest
+from radixkv.core.sizes import tier_writes_per_day
 from radixkv.engine.scheduler import identity
 from radixkv.engine.scheduler.cache import TieredCache
 from radixkv.engine.scheduler.host_pool import HostPool
@@ -150,5 +151,5 @@ def _disk(cache: TieredCache, host: HostPool, settings: KvCache, bytes_per_token
         host.spans,
         host.span_bytes,
         settings.nvme.read_timeout_s,
-        sizes.tier_writes_per_day(settings, bytes_per_token),
+        tier_writes_per_day(settings, bytes_per_token),
     )

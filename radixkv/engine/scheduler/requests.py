@@ -1,64 +1,19 @@
 """What the cache keeps about a scheduler request."""
 
 from array import array
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from sglang.srt.managers.kv_hints import KvHintAction, KvHintsEnvelope
 
 from radixkv.core import keys as block_keys
+from radixkv.core.request import RequestMeta
 from radixkv.policy import Visit
-
-_HINTS_PROTOCOL = "radixkv/1"
-FOREVER_S = 2.0**40
-
-
-class Hold(NamedTuple):
-    """Keeps the prompt's first `tokens` on `tier` and below it; with no tier, on the lowest local one."""
-
-    name: str
-    tokens: int
-    until_s: float
-    tier: str | None = None
-
-
-class Stamp(NamedTuple):
-    """What the HTTP process says about a request.
-
-    With `n` above 1, one prompt becomes several scheduler requests. The first is their lead, and only it is
-    counted.
-    """
-
-    lead: str
-    time_s: float = 0.0
-    partition: str = ""
-    memory_only: bool = False
-    holds: Sequence[Hold] = ()
-
-
-def hints(
-    lead: str, time_s: float, *, partition: str = "", memory_only: bool = False, holds: Sequence[Hold] = ()
-) -> KvHintsEnvelope:
-    payload = {"stamp": [time_s, partition, memory_only], "holds": [list(hold) for hold in holds]}
-    arrival = KvHintAction(action_id="0", action_type="arrive", action_version="1", payload=payload)
-    return KvHintsEnvelope(protocol_version=_HINTS_PROTOCOL, message_id=lead, actions=[arrival])
-
-
-def stamp(req: Any) -> Stamp:
-    """SGLang drops hints from session requests. Nothing says that one may reach a disk, so none does."""
-    given = req.kv_hints
-    if given is None or given.protocol_version != _HINTS_PROTOCOL:
-        return Stamp(req.rid, memory_only=True)
-    payload = given.actions[0].payload
-    time_s, partition, memory_only = payload["stamp"]
-    return Stamp(given.message_id, time_s, partition, memory_only, [Hold(*hold) for hold in payload["holds"]])
 
 
 @dataclass(slots=True)
 class Tracked:
-    stamp: Stamp
+    stamp: RequestMeta
     client_key: str  # the request's own `extra_key`, before the cache added to it
     block_tokens: int
     namespace: bytes = b""

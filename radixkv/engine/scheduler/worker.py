@@ -3,14 +3,17 @@
 from collections.abc import Callable
 from typing import Any
 
-import orjson
+import msgspec
 import radixkv_patches
 
 from radixkv.cache import commands, history_file, sizes
 from radixkv.cache.reporter import Reporter
 from radixkv.config import runtime
 from radixkv.core import messages
+from radixkv.core.commands import decode
 from radixkv.core.guard import Guard
+from radixkv.core.layout import KvLayout
+from radixkv.core.link import Sender
 from radixkv.engine.scheduler import identity
 from radixkv.engine.scheduler.cache import TieredCache
 from radixkv.engine.scheduler.ranks import Ranks
@@ -21,7 +24,7 @@ class Worker:
         self._settings = settings = runtime.settings().kv_cache
         self.cache: TieredCache | None = scheduler.tree_cache if settings.mode == "prod" else None
         self._ranks = ranks = Ranks(scheduler.tp_cpu_group)
-        self._sender = messages.Sender()
+        self._sender = Sender(0)
         self.reporter = Reporter(self._sender if ranks.index == 0 else None, self.cache, settings.block_size)
         self._guard = Guard("observe a request")
 
@@ -43,26 +46,39 @@ class Worker:
         if ranks.index == 0:
             model = self.cache.identity if self.cache else runtime.settings().model
             release = identity.release(model, settings)
-            self._sender.send(messages.Started(bytes_per_token, pool.size, capacities, ranks.count, release))
+            self._sender.send(
+                messages.Started(
+                    KvLayout.plain(settings.block_size, bytes_per_token),
+                    pool.size,
+                    capacities,
+                    ranks.count,
+                    1,
+                    release,
+                )
+            )
             self.reporter.send_changes()
 
     def observe(self, report: Callable[..., None], *args: Any) -> None:
         self._guard(report, self.reporter, *args)
 
-    def run_command(self, name: str, serial: int, arguments: str) -> None:
+    def run_command(self, command: str, serial: int) -> None:
+        arguments = msgspec.to_builtins(decode(command))
+        name = arguments.pop("type")
         result: commands.Result = {}
-        if name == "watch":
-            self.observe(Reporter.watch, orjson.loads(arguments)["on"])
+        if name == "Watch":
+            self.observe(Reporter.watch, arguments["on"])
         elif self.cache is not None:
             try:
-                result = commands.BY_NAME[name](self.cache, **orjson.loads(arguments))
+                result = commands.BY_NAME[name](self.cache, **arguments)
             except ValueError as error:
-                result = {"error": str(error)}
+                result = {"error": str(error), "status": 400}
         self.observe(Reporter.send_changes)
-        if name == "tiers":
+        if name == "ReportTiers":
             result = {"tiers": result, "errors": self._guard.errors + self._sender.dropped}
         if serial:
-            self._sender.send(messages.Reply(serial, self._ranks.index, result))
+            results = self._ranks.gather(result)
+            if self._ranks.index == 0:
+                self._sender.send(messages.Reply(serial, results))
 
     def shut_down(self) -> None:
         cache = self.cache
