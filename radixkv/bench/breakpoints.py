@@ -39,7 +39,8 @@ def _cpu_us(work: Callable[[], object]) -> float:
 
 def _measure(tokenizer: Any, offsets: Any, body: dict[str, Any], rounds: int, folder: Path) -> dict[str, Any]:
     from radixkv.config import Settings
-    from radixkv.core.messages import Started
+    from radixkv.core.layout import KvLayout
+    from radixkv.core.messages import Admitted, Started
     from radixkv.server.exchange import Exchange
     from radixkv.server.prompt_cache.keeper import Keeper
     from radixkv.tenancy.breakpoints import outline
@@ -48,7 +49,7 @@ def _measure(tokenizer: Any, offsets: Any, body: dict[str, Any], rounds: int, fo
     nvme = {"path": folder, "size": "1GiB"}
     settings = Settings.model_validate({"model": "none", "state": folder, "kv-cache": {"nvme": nvme}})
     keeper = Keeper(settings, HoldsFile(folder / "holds.sqlite"), lambda *_, **__: None)
-    keeper.start(Started(1, 0, {"nvme": 2**40}, 1))
+    keeper.start(Started(KvLayout.plain(settings.kv_cache.block_size, 1), 0, {"nvme": 2**40}))
     messages, exchange = body["messages"], Exchange()
 
     def tokenise(count: int = len(messages)) -> list[int]:
@@ -56,7 +57,7 @@ def _measure(tokenizer: Any, offsets: Any, body: dict[str, Any], rounds: int, fo
         return tokenizer.encode(text, add_special_tokens=False)
 
     request = SimpleNamespace(rid="", input_ids=array("q", tokenise()), extra_key=None, cache_salt=None)
-    admitted = messages.Admitted("", 0, (0, 0, 0), ids=bytes(8 * len(request.input_ids)))
+    admitted = Admitted("", 0, (0, 0, 0), ids=bytes(8 * len(request.input_ids)))
     marked = [index + 1 for index, message in enumerate(messages) if "cache_control" in message]
 
     def locate() -> list[tuple[int, int]]:

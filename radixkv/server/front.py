@@ -6,8 +6,10 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+import msgspec
+
 from radixkv.config import Settings
-from radixkv.core import messages
+from radixkv.core import commands, messages
 from radixkv.core.guard import Guard
 from radixkv.engine.http.channel import Channel
 from radixkv.policy.cost import PrefillCost
@@ -39,7 +41,7 @@ class Front:
         self.observer: Observer | None = None
         mode = settings.kv_cache.mode
         self.stats = Stats(mode, lambda: self.observer.log.dropped if self.observer else 0, settings.tenants)
-        self._on_fact: list[Callable[[messages.Fact], None]] = []
+        self._on_fact: list[Callable[[messages.Event], None]] = []
         self._on_ready: list[Callable[[], Awaitable[None]]] = []
         self._on_close: list[Callable[[], None]] = []
         self._on_invalidate: list[Callable[[str | None], None]] = []
@@ -58,7 +60,7 @@ class Front:
         if mode == "prod":
             self.on_ready(self._tick)
 
-    def on_fact(self, callback: Callable[[messages.Fact], None]) -> None:
+    def on_fact(self, callback: Callable[[messages.Event], None]) -> None:
         self._on_fact.append(callback)
 
     def on_ready(self, job: Callable[[], Awaitable[None]]) -> None:
@@ -113,10 +115,11 @@ class Front:
         if self.observer is None or self.engine is None:
             return
         try:
-            replies = await self.channel.ask("tiers", _TIERS_TIMEOUT_S)
+            groups = await self.channel.ask(commands.ReportTiers(), _TIERS_TIMEOUT_S)
         except TimeoutError:
             return
         shadow = self.observer.shadow
+        replies = groups[0]
         usage = [shadow.usage()] if shadow else [reply["tiers"] for reply in replies]
         self.stats.set_tiers(tier_view.figures(self.engine, usage, self.settings.namespaces))
         seconds = self.prefill.seconds(2048)
@@ -125,19 +128,25 @@ class Front:
             {"prefill_tokens_per_s": 2048 / seconds if seconds else None, "observer_errors": errors}
         )
 
-    def _handle(self, fact: messages.Fact) -> None:
+    def _handle(self, fact: messages.Event) -> None:
         if isinstance(fact, messages.Started):
             self.guard(self._started, fact)
         for callback in self._on_fact:
             self.guard(callback, fact)
 
     def _started(self, fact: messages.Started) -> None:
-        self.engine, cache = fact, self.settings.kv_cache
+        self.engine, layout, cache = fact, fact.layout, self.settings.kv_cache
         described: dict[str, Any] = {
             "model": self.settings.model,
             "release": fact.release,
-            "block_size": cache.block_size,
-            "bytes_per_token": fact.bytes_per_token,
+            "block_size": layout.block_tokens,
+            "bytes_per_token": layout.token_bytes,
+            "point_bytes": layout.point_bytes,
+            "point_grid_tokens": layout.point_grid_tokens,
+            "lookahead_tokens": layout.lookahead_tokens,
+            "parts": msgspec.to_builtins(layout.parts),
+            "groups": fact.groups,
+            "notices": fact.notices,
             "tp_size": fact.ranks,
             "gpu_tokens": fact.gpu_tokens,
             "eviction": cache.eviction,
@@ -154,7 +163,7 @@ class Front:
     async def _tick(self) -> None:
         """The schedulers have no clock of their own, and lifetimes must run out on an idle server too."""
         while True:
-            self.guard(lambda: self.channel.tell("tick", time_s=time.time()))
+            self.guard(lambda: self.channel.tell(commands.Tick(time.time())))
             await asyncio.sleep(_TICK_S)
 
 

@@ -50,7 +50,7 @@ class Load:
         host_s = token_s.pop("host_s", 0.0)  # what is read from below goes on through host memory
         return wire.Speeds(prefill_s, host_s, **{name: host_s + read_s for name, read_s in token_s.items()})
 
-    def measure(self, fact: messages.Fact) -> None:
+    def measure(self, fact: messages.Event) -> None:
         if isinstance(fact, messages.Admitted):
             _, host, stored = fact.cached_tokens
             self._copying_tokens += host + stored

@@ -8,8 +8,9 @@ from collections.abc import Callable
 import numpy as np
 
 from radixkv.config import Settings
-from radixkv.core import messages
+from radixkv.core import commands, messages
 from radixkv.core.guard import Guard
+from radixkv.core.layout import KvLayout
 from radixkv.engine.http.channel import Channel
 from radixkv.policy.cost import PrefillCost
 from radixkv.server import summary
@@ -38,11 +39,11 @@ class Observer:
         self._stats, self._channel, self._guard, self._bill = stats, channel, guard, bill
         self._worker = f"{socket.gethostname()}:{settings.port}"
         self.log = DecisionLog(cache.log)
-        self.recorder = TraceRecorder(cache.trace, cache.block_size)
+        self.recorder = TraceRecorder(None, cache.block_size)  # until the block size is known
         self._prefill = prefill
         self.shadow: Shadow | None = None
         self._prompts: dict[str, Prompt] = {}  # by scheduler request id
-        self._engine = messages.Started(0, 0, {}, 1)
+        self._engine = messages.Started(KvLayout.plain(cache.block_size, 0), 0, {})
 
     def expect(self, prompt: Prompt, rid: str) -> None:
         if not prompt.exchange.closed:
@@ -54,10 +55,11 @@ class Observer:
         if not ended.concluded:
             asyncio.get_running_loop().call_later(_FACTS_TIMEOUT_S, self._guard, self._conclude, ended)
 
-    def handle(self, fact: messages.Fact) -> None:
+    def handle(self, fact: messages.Event) -> None:
         match fact:
             case messages.Started():
                 self._engine = fact
+                self.recorder = TraceRecorder(self._settings.trace, fact.layout.block_tokens)
                 self.shadow = Shadow(self._settings, fact) if self._settings.mode == "shadow" else None
             case messages.Flushed() if self.shadow is not None:
                 self.shadow.model.clear()
@@ -73,7 +75,7 @@ class Observer:
         self.recorder.close()
 
     def _admitted(self, prompt: Prompt, fact: messages.Admitted) -> None:
-        prompt.admitted, size = fact, self._settings.block_size
+        prompt.admitted, size = fact, self._engine.layout.block_tokens
         if self.shadow is not None:
             self.shadow.look_up(prompt, fact)
         else:
@@ -94,7 +96,8 @@ class Observer:
             prompt.miss_reason = prompt.miss_reason or "new"
 
     def _prefilled(self, fact: messages.Prefilled) -> None:
-        self._prefill.observe(fact.extents, fact.seconds)
+        if not fact.waited_for_copy:
+            self._prefill.observe(fact.extents, fact.seconds)
         for rid in fact.first_tokens:
             prompt = self._prompts.get(rid)
             if prompt is not None and prompt.admitted is not None and prompt.first_token_s is None:
@@ -138,13 +141,15 @@ class Observer:
             if self.shadow is not None:
                 self.shadow.answered(prompt, now_s)
             else:
-                self._channel.tell("answered", lead=prompt.lead, time_s=now_s, signals=list(prompt.signals))
+                self._channel.tell(commands.Answered(prompt.lead, now_s, *prompt.signals))
 
     def _record(self, ended: Exchange, now_s: float) -> None:
         shadow = self.shadow is not None
-        decision = summary.decision(ended, shadow, self._worker, self._engine.bytes_per_token, self._prefill)
+        decision = summary.decision(
+            ended, shadow, self._worker, self._engine.layout.token_bytes, self._prefill
+        )
         self.log.write(decision)
-        self._stats.record(decision, summary.family(ended, self._settings.block_size))
+        self._stats.record(decision, summary.family(ended, self._engine.layout.block_tokens))
         for prompt in ended.prompts:
             if prompt.admitted is not None and not ended.memory_only:
                 self.recorder.record(summary.traced(prompt, now_s))

@@ -8,6 +8,7 @@ from fastapi.responses import Response, StreamingResponse
 from pydantic import Field, StrictBool
 from starlette.routing import BaseRoute
 
+from radixkv.core import commands
 from radixkv.core.keys import digest as digest_of
 from radixkv.server import front
 
@@ -47,30 +48,30 @@ async def trace() -> Response:
     return StreamingResponse(front.current.observer.recorder.recent(), media_type="application/jsonl")
 
 
-async def ask(name: str, /, **arguments: Any) -> list[dict[str, Any]]:
+async def ask(command: commands.Command) -> list[commands.Result]:
     """Every rank's result of a command, or else an HTTP error."""
     try:
-        replies = await front.current.channel.ask(name, _COMMAND_TIMEOUT_S, **arguments)
+        replies = (await front.current.channel.ask(command, _COMMAND_TIMEOUT_S))[0]
     except TimeoutError:
         raise HTTPException(504, f"the scheduler did not answer within {_COMMAND_TIMEOUT_S:.0f} s") from None
     if "error" in replies[0]:
-        raise HTTPException(400, replies[0]["error"])
+        raise HTTPException(replies[0]["status"], replies[0]["error"])
     return replies
 
 
 @_controls.post("/tiers/nvme")
 async def switch_nvme(enabled: Annotated[StrictBool, Body(embed=True)]) -> Any:
-    return (await ask("switch_nvme", enabled=enabled))[0]
+    return (await ask(commands.SwitchNvme(enabled)))[0]
 
 
 @_controls.post("/evict")
 async def evict(tier: Annotated[Literal["gpu", "host-memory"], Body(embed=True)]) -> Any:
-    return (await ask("evict", tier=tier))[0]
+    return (await ask(commands.Evict(tier)))[0]
 
 
 @_controls.post("/check")
 async def check() -> Any:
-    return min(await ask("check"), key=lambda result: result["ok"])
+    return min(await ask(commands.Check()), key=lambda result: result["ok"])
 
 
 @_controls.post("/digest")
@@ -79,7 +80,7 @@ async def digest(
         list[Annotated[int, Field(ge=0, lt=2**31)]], Body(embed=True, max_length=_MOST_DIGEST_TOKENS)
     ],
 ) -> Any:
-    ranks = await ask("digest", input_ids=input_ids)
+    ranks = await ask(commands.Digest(input_ids))
     by_tier = {tier: zip(*(rank[tier] for rank in ranks), strict=True) for tier in ranks[0]}
     return {"tiers": {tier: [digest_of(*sums).hex() for sums in blocks] for tier, blocks in by_tier.items()}}
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from radixkv.cache import sizes
 from radixkv.config.settings import KvCache
+from radixkv.core import sizes
 from radixkv.core.keys import digest
 from radixkv.core.messages import Admitted, Started
 from radixkv.server.exchange import Prompt
@@ -13,10 +13,10 @@ from radixkv.traces.block_ids import block_ids
 
 class Shadow:
     def __init__(self, settings: KvCache, engine: Started) -> None:
-        self._size = settings.block_size
+        self._size = engine.layout.block_tokens
         blocks = {tier: tokens // self._size for tier, tokens in engine.capacities.items()}
         self.model = CacheModel(
-            blocks, settings.eviction, sizes.tier_writes_per_day(settings, engine.bytes_per_token)
+            blocks, settings.eviction, sizes.tier_writes_per_day(settings, engine.layout.token_bytes)
         )
 
     def look_up(self, prompt: Prompt, fact: Admitted) -> None:

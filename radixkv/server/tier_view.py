@@ -11,19 +11,19 @@ from radixkv.core.messages import Started
 
 def table(engine: Started, cache: KvCache) -> str:
     would = " (shadow mode: modelled, not allocated)" if cache.mode == "shadow" else ""
-    lines = [f"radixkv tiers, at {engine.bytes_per_token:,} bytes per token{would}:"]
+    lines = [f"radixkv tiers, at {engine.layout.token_bytes:,} bytes per token{would}:"]
     for tier, tokens in engine.capacities.items():
         if tier == "remote" and cache.remote is not None:
             lines.append(f"  {tier:<12}{cache.remote.name}")
             continue
         where = f"  {cache.nvme.path}" if tier == "nvme" else ""
         lines.append(
-            f"  {tier:<12}{format_bytes(tokens * engine.bytes_per_token):>12}{tokens:>14,} tokens{where}"
+            f"  {tier:<12}{format_bytes(tokens * engine.layout.token_bytes):>12}{tokens:>14,} tokens{where}"
         )
     if cache.mode == "prod" and len(engine.capacities) > 1 and "host-memory" not in engine.capacities:
         below = "the disk" if "nvme" in engine.capacities else "the remote tier"
         lines.append(f"  Blocks reach {below} through a host pool of 1.25 times the GPU pool's size.")
-    return "\n".join(lines)
+    return "\n".join([*lines, *(f"  {notice}" for notice in engine.notices)])
 
 
 def figures(
@@ -38,12 +38,12 @@ def figures(
             if key.endswith("_total") and "tokens" not in key and not key.startswith("restores_"):
                 tier[key] = sum(share[key] for share in shares)
         tier["state"] = next((s["state"] for s in shares if s.get("state", "ok") != "ok"), "ok")
-        tier["capacity_bytes"] = capacity_tokens * engine.bytes_per_token
-        tier["used_bytes"] = tier["used_tokens"] * engine.bytes_per_token
+        tier["capacity_bytes"] = capacity_tokens * engine.layout.token_bytes
+        tier["used_bytes"] = tier["used_tokens"] * engine.layout.token_bytes
         used = tier.pop("partitions", None)
         if namespaces and used is not None:
             tier["namespaces"] = {
-                space: _share(name, used.get(space, 0), limits, engine.bytes_per_token)
+                space: _share(name, used.get(space, 0), limits, engine.layout.token_bytes)
                 for space, limits in namespaces.items()
             }
         tiers[name] = tier

@@ -16,7 +16,8 @@ from sglang.srt.managers.io_struct import (
 )
 from sglang.srt.managers.tokenizer_manager import ServerStatus
 
-from radixkv.engine.scheduler import requests
+from radixkv.core.request import RequestMeta
+from radixkv.engine import hints
 from radixkv.server import exchange, front, prompt_cache
 from radixkv.server.exchange import Exchange, Prompt
 from radixkv.tenancy.isolation import extra_key_for, request_id_prefix
@@ -116,13 +117,14 @@ def _stamp(request: Any) -> None:
     lead, claim = prompt.lead if prompt else request.rid, None
     if prompt and lead == request.rid:
         claim = prompt.claim = server.guard(prompt_cache.claim, owner, prompt, request)
-    request.kv_hints = requests.hints(  # a client's own hints are never passed on
+    meta = RequestMeta(
         lead,
         time.time(),
-        partition=owner.namespace if owner else "",
+        namespace=owner.namespace if owner else "",
         memory_only=owner.memory_only if owner else False,
-        holds=claim.holds if claim else (),
+        holds=tuple(claim.holds) if claim else (),
     )
+    request.kv_hints = hints.envelope(meta)  # a client's own hints are never passed on
 
 
 def counted(outputs: Outputs, rid: str) -> Outputs:

@@ -18,7 +18,7 @@ from sglang.srt.entrypoints.openai.protocol import Tool
 from starlette.datastructures import Headers
 
 from radixkv.config import Settings, roles
-from radixkv.core import keys, messages, wire
+from radixkv.core import commands, keys, messages, wire
 from radixkv.engine.scheduler import identity
 from radixkv.server import front
 from radixkv.server.load import Load, Tracking
@@ -53,13 +53,13 @@ class _Replica:
         self._next_serial: int | None = None  # None while a complete report is awaited
         self._draining = False
 
-    def receive(self, fact: messages.Fact) -> None:
+    def receive(self, fact: messages.Event) -> None:
         if isinstance(fact, messages.Started):
             self._release = fact.release
             front.current.stats.set_engine({"release": fact.release, "role": roles.role(self._settings)})
         elif isinstance(fact, messages.Identified):
             self._identified = fact
-        elif isinstance(fact, messages.Holdings) and self._watchers:
+        elif isinstance(fact, messages.Residency) and self._watchers:
             if fact.complete or fact.serial == self._next_serial:
                 self._next_serial = fact.serial + 1
                 self._pass_on(fact)
@@ -101,9 +101,9 @@ class _Replica:
 
     def _watch(self) -> None:
         self._next_serial = None
-        front.current.channel.tell("watch", on=bool(self._watchers))
+        front.current.channel.tell(commands.Watch(bool(self._watchers)))
 
-    def _pass_on(self, fact: messages.Holdings) -> None:
+    def _pass_on(self, fact: messages.Residency) -> None:
         frame = wire.frame(wire.Change(*(getattr(fact, name) for name in wire.Change.__struct_fields__)))
         for watcher in self._watchers:
             watcher.cut_off |= len(watcher.unsent) > _MOST_UNSENT_BYTES
@@ -140,7 +140,9 @@ class _Replica:
             model=manager.served_model_name,
             release=self._release,
             keying=keys.digest(known.identity, *known.adapters).hex() if known else "",
-            block_tokens=cache.block_size,
+            block_tokens=front.current.engine.layout.block_tokens
+            if front.current.engine
+            else cache.block_size,
             drops_billing_line=self._prod and not cache.keep_billing_header,
             blank_tool=_BLANK_TOOL,
             identity=keys.digest(known.identity).hex() if known else "",

@@ -33,7 +33,7 @@ class Pairing:
         self._admin_key = str(settings.sglang.get("admin-api-key") or "")
         self._identity = b""
 
-    def on_fact(self, fact: messages.Fact) -> None:
+    def on_fact(self, fact: messages.Event) -> None:
         if isinstance(fact, messages.Identified):
             self._identity = fact.identity
 

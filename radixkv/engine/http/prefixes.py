@@ -11,6 +11,7 @@ from sglang.srt.entrypoints.openai.protocol import ChatCompletionRequest
 from sglang.srt.managers.io_struct import GenerateReqInput
 
 from radixkv.config import Settings, roles
+from radixkv.server import front
 from radixkv.server.prompt_cache.answering import caller
 from radixkv.tenancy.breakpoints import outline
 from radixkv.tenancy.breakpoints_offsets import Offsets
@@ -60,10 +61,15 @@ def offsets_for(tokenizer: Any) -> Offsets:
 class Prefixes:
     def __init__(self, state: Any, settings: Settings) -> None:
         """`state` is the app's, which SGLang fills in as it starts."""
-        self._state, self._block_tokens = state, settings.kv_cache.block_size
+        self._state = state
         self.role = roles.role(settings)
         self._reading: asyncio.Task[None] | None = None
         self.offsets: Offsets | None = None
+
+    @property
+    def _block_tokens(self) -> int:
+        server = front.current
+        return server.engine.layout.block_tokens if server.engine else server.settings.kv_cache.block_size
 
     @property
     def _manager(self) -> Any:

@@ -8,6 +8,7 @@ from starlette.requests import Request
 
 from radixkv.config import Settings
 from radixkv.config.errors import did_you_mean, quoted
+from radixkv.core.commands import CountErasures, Invalidate, TokenPrefix
 from radixkv.engine.http.prefixes import Prefix, Prefixes
 from radixkv.server import front
 from radixkv.server.prompt_cache.answering import RefusedError, body_as
@@ -45,20 +46,20 @@ class Invalidation:
         scope = body_as(_Scope)
         scope.check()
         namespace = self._namespace(scope.tenant)
-        commands: list[dict[str, Any]] = []
+        commands: list[Invalidate] = []
         holds: list[Hold] = []
         tokens = await self.prefixes.tokens(scope) if scope.forms else None
         async with self.pins.lock:
             # Nothing is awaited from here until the first command is sent, so no new hold slips between.
             if tokens is None:
-                commands.append({"partition": namespace, "adapter": scope.adapter})
+                commands.append(Invalidate(namespace, scope.adapter))
                 holds += self._within(scope, namespace)
             else:
                 lora_id = self._lora_id(scope.adapter)
                 for space in ["", *self.settings.namespaces] if namespace is None else [namespace]:
                     key = extra_key_for(space, scope.extra_key)
-                    prefix = {"extra_key": key, "cache_salt": scope.cache_salt or None, "lora_id": lora_id}
-                    commands.append({"partition": space, "prefix": prefix | {"input_ids": tokens.tolist()}})
+                    prefix = TokenPrefix(tokens.tolist(), key, scope.cache_salt or None, lora_id)
+                    commands.append(Invalidate(space, prefix=prefix))
                     root = self.keeper.root(key, scope.cache_salt, scope.adapter)
                     path = self.keeper.path(root, tokens, len(tokens) // self.keeper.block_tokens)
                     holds += self.keeper.holds.through(path[-1])
@@ -74,18 +75,21 @@ class Invalidation:
         breakpoints = sum(hold.kind == "breakpoint" for hold in holds)
         return {"removed": {"breakpoints": breakpoints, "named_caches": caches, "pins": pins}}
 
-    async def _erase(self, commands: list[dict[str, Any]], namespace: str | None, caches: list[str]) -> None:
+    async def _erase(self, commands: list[Invalidate], namespace: str | None, caches: list[str]) -> None:
         ask = front.current.channel.ask
         try:
             for command in commands:
-                if error := (await ask("invalidate", _TIMEOUT_S, **command))[0].get("error"):
-                    raise ValueError(error)
+                result = (await ask(command, _TIMEOUT_S))[0][0]
+                if "error" in result:
+                    raise RefusedError(result["status"], result["error"])
             front.current.invalidated(namespace)
         finally:
             await self.named.end(caches)
         while True:
-            ranks = await ask("erasing", _TIMEOUT_S)
-            if error := next((rank["error"] for rank in ranks if rank.get("error")), None):
+            ranks = [rank for group in await ask(CountErasures(), _TIMEOUT_S) for rank in group]
+            if error := next(
+                filter(None, (rank.get("problem") or rank.get("error") for rank in ranks)), None
+            ):
                 raise RefusedError(503, f"it no longer hits, but its bytes could not all be erased: {error}")
             if not any(rank["pending"] for rank in ranks):
                 return

@@ -12,8 +12,8 @@ import msgspec
 from radixkv.config import Settings, Size
 from radixkv.config.pins import MOST_HELD_SHARE
 from radixkv.config.tenants import LOCAL_TIERS
-from radixkv.core import keys, messages
-from radixkv.engine.scheduler import requests
+from radixkv.core import commands, keys, messages
+from radixkv.core.request import HoldRequest
 from radixkv.server.exchange import Exchange
 from radixkv.tenancy.breakpoints import LONG_S, SHORT_S
 from radixkv.tenancy.holds import Hold, Holds, NoRoomError, Owner, Room
@@ -25,7 +25,7 @@ _FIRST_BLOCKS = 8
 
 
 class Claim(NamedTuple):
-    holds: list[requests.Hold]
+    holds: list[HoldRequest]
     read_tokens: int = 0
     written_5m_tokens: int = 0
     written_1h_tokens: int = 0
@@ -50,7 +50,7 @@ class _Saved(msgspec.Struct):
 class Keeper:
     """Paths are hashed apart from the scheduler's keys, which depend on weights that only it has seen."""
 
-    def __init__(self, settings: Settings, file: HoldsFile, tell: Callable[..., None]) -> None:
+    def __init__(self, settings: Settings, file: HoldsFile, tell: Callable[[commands.Command], None]) -> None:
         self._settings, self._file, self._tell = settings, file, tell
         self.block_tokens = settings.kv_cache.block_size
         self.holds = Holds({}, self.block_tokens, self._ended)
@@ -61,10 +61,11 @@ class Keeper:
     def start(self, engine: messages.Started) -> None:
         def blocks(sizes: dict[str, dict[str, Size]], tier: str) -> dict[str, int]:
             tokens = {
-                name: by[tier].tokens(engine.bytes_per_token) for name, by in sizes.items() if tier in by
+                name: by[tier].tokens(engine.layout.token_bytes) for name, by in sizes.items() if tier in by
             }
             return {name: count // self.block_tokens for name, count in tokens.items()}
 
+        self.block_tokens = engine.layout.block_tokens
         quotas = {name: space.quota for name, space in self._settings.namespaces.items()}
         reserved = {name: space.reserved for name, space in self._settings.namespaces.items()}
         rooms = {}
@@ -112,14 +113,14 @@ class Keeper:
         carried = self.carry(exchange, request.rid, holds, path)
         return Claim(carried, read * size, written.get(SHORT_S, 0) * size, written.get(LONG_S, 0) * size)
 
-    def carry(self, exchange: Exchange, rid: str, holds: list[Hold], path: list[int]) -> list[requests.Hold]:
+    def carry(self, exchange: Exchange, rid: str, holds: list[Hold], path: list[int]) -> list[HoldRequest]:
         """What a request tells the scheduler. A hold that had to yield begins again with it."""
         if holds:
             self._abandon(rid)  # a client may use an id again
             self._waiting[rid] = _Waiting(exchange, holds, path, time.time())
             self._carried.update(holds)
         size = self.block_tokens
-        return [requests.Hold(h.name, h.blocks * size, h.until_s, h.owner.tiers[0]) for h in holds]
+        return [HoldRequest(h.name, h.blocks * size, h.until_s, h.owner.tiers[0]) for h in holds]
 
     def admitted(self, fact: messages.Admitted) -> None:
         if (waiting := self._waiting.get(fact.rid)) is None:
@@ -143,9 +144,11 @@ class Keeper:
         self._file.renew("hold", hold.name, until_s)
         self._resume(hold)
 
-    def emptied(self) -> None:
-        """The schedulers have lost every block. Pins and named caches can compute theirs again."""
+    def emptied(self, stores_kept: bool) -> None:
+        """Ends the breakpoints whose blocks a flush took. Pins and named caches can compute theirs again."""
         for hold in list(self.holds.by_name.values()):
+            if stores_kept and hold.owner.tiers == ("nvme",):
+                continue
             if hold.kind != "breakpoint":
                 hold.block_id = None
                 self._file.delete("hold", hold.name)
@@ -198,10 +201,8 @@ class Keeper:
 
     def _resume(self, hold: Hold) -> None:
         if hold.block_id is not None:
-            self._tell(
-                "hold", name=hold.name, block_id=hold.block_id, until_s=hold.until_s, tier=hold.owner.tiers[0]
-            )
+            self._tell(commands.PutHold(hold.name, hold.block_id, hold.until_s, hold.owner.tiers[0]))
 
     def _ended(self, hold: Hold) -> None:
         self._file.delete("hold", hold.name)
-        self._tell("release", name=hold.name)
+        self._tell(commands.ReleaseHold(hold.name))

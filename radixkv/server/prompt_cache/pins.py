@@ -9,8 +9,8 @@ from starlette.requests import Request
 
 from radixkv.config import Settings
 from radixkv.config.pins import MOST_PINS, PinTier, check_pin
+from radixkv.core.request import FOREVER_S
 from radixkv.engine.http.prefixes import Prefix, Prefixes
-from radixkv.engine.scheduler import requests
 from radixkv.server import exchange
 from radixkv.server.prompt_cache.answering import RefusedError, body_as, explained
 from radixkv.server.prompt_cache.keeper import Keeper
@@ -170,7 +170,7 @@ class Pins:
         root = self._keeper.root(extra_key_for(namespace, pin.extra_key), pin.cache_salt, pin.adapter)
         path = self._keeper.path(root, tokens, len(tokens) // self._keeper.block_tokens)
         owner = self._keeper.owner(namespace, pin.adapter, memory_only, pin.tier)
-        hold = Hold(hold_name(name), "pin", owner, requests.FOREVER_S)
+        hold = Hold(hold_name(name), "pin", owner, FOREVER_S)
         try:
             self._keeper.holds.add(hold, path)
         except NoRoomError as error:

@@ -132,7 +132,7 @@ class PromptCache:
         finally:
             self._pins_lost.set()
 
-    def _handle(self, fact: messages.Fact) -> None:
+    def _handle(self, fact: messages.Event) -> None:
         assert self._keeper is not None
         match fact:
             case messages.Admitted():
@@ -143,8 +143,8 @@ class PromptCache:
                 before, self._identity = self._identity, identity
                 if before not in (None, identity):
                     self._handle(messages.Flushed())
-            case messages.Flushed():
-                self._keeper.emptied()
+            case messages.Flushed(stores_kept=stores_kept):
+                self._keeper.emptied(stores_kept)
                 self._pins_lost.set()
 
     async def _keep_pins(self) -> None:
