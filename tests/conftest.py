@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -14,6 +15,7 @@ from radixkv.cli import main
 from radixkv.engine.cuda import has_gpu
 from radixkv.harness import seeded, warm
 from radixkv.harness.server import Server, merged
+from tests import programs
 from tests.waiting import eventually
 
 SMALL_TIERS = {
@@ -40,7 +42,18 @@ def warm_start():
             process.kill()
 
 
+def pytest_configure():
+    programs.activate()
+    # `nohup` and a script's `&` ignore these, which children would inherit. A handler is not inherited.
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
+
+
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
+    """Tests that need no server go first, since they are quick."""
+    items.sort(key=lambda item: item.get_closest_marker("server") is not None)
     for item in items:
         if item.get_closest_marker("server"):
             item.fixturenames.insert(0, "warm_start")

@@ -18,7 +18,10 @@ from typing import Any, Self
 from radixkv.store.remote.server import ServerError
 from radixkv.store.remote.valkey import Valkey
 
-NOT_INSTALLED = "neither valkey-server nor redis-server is on PATH"
+NOT_INSTALLED = (
+    "neither valkey-server nor redis-server is on PATH; install your distribution's redis-server or "
+    "conda-forge's valkey-server (tests/run fetches one for the tests)"
+)
 _HOST = "127.0.0.1"
 _SLOTS = 16384
 _START_S = 60.0
