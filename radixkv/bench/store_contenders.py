@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from radixkv.store import Meta, NvmeStore, Pages, Transfer, size_for
-from radixkv.store.disk import Buffer
+from radixkv.store.memory import Buffer
 
 REQUEST_BLOCKS = 128  # a 2,048-token prefix, and the most that SGLang passes to a backend at once
 Moves = tuple[Callable[[], None], Callable[[], None]]  # write the source; read into the target

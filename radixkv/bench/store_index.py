@@ -9,14 +9,15 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import psutil
 
 from radixkv.bench.store import flush_files
 from radixkv.bench.store_contenders import REQUEST_BLOCKS, finish, page_first, random_keys
 from radixkv.policy import BlockTree, History
 from radixkv.store import Meta, NvmeStore, layout, size_for
-from radixkv.store.disk import Buffer
 from radixkv.store.folder import write_manifest
+from radixkv.store.memory import Buffer
 
 BLOCK_BYTES = 4096
 CHAIN_BLOCKS = 32
@@ -30,16 +31,13 @@ def _fabricate(folder: Path, blocks: int) -> None:
     for number in range(manifest.segments):
         with (folder / layout.segment_name(number)).open("wb") as segment:
             segment.truncate(manifest.segment_bytes(number))
-    all_keys = random_keys(blocks)
-    with (folder / layout.INDEX).open("wb") as index:
-        for sequence, first in enumerate(range(0, blocks, CHAIN_BLOCKS)):
-            keys = all_keys[first : first + CHAIN_BLOCKS].tolist()
-            # Conversations of four turns.
-            parents = [int(all_keys[first - 1, 0]) if sequence % 4 else 0, *(key[0] for key in keys[:-1])]
-            index.writelines(
-                layout.pack_record(manifest.salt, key, 0, Meta(parent), sequence)
-                for key, parent in zip(keys, parents, strict=True)
-            )
+    records, keys = np.zeros(blocks, layout.RECORD), random_keys(blocks)
+    records["id"], records["key_tail"] = keys.T
+    records["sequence"] = np.arange(blocks) // CHAIN_BLOCKS
+    records["parent"][1:] = keys[:-1, 0]
+    records["parent"][:: 4 * CHAIN_BLOCKS] = 0  # conversations of four turns
+    layout.seal(records, manifest.salt)
+    records.tofile(folder / layout.INDEX)
 
 
 def _time_calls(store: NvmeStore, blocks: int) -> dict[str, float]:

@@ -13,11 +13,12 @@ from numpy.typing import NDArray
 
 from radixkv.store import folder as files
 from radixkv.store import layout
-from radixkv.store.disk import Buffer, Disk
+from radixkv.store.disk import Device, IoPlan
 from radixkv.store.folder import File
 from radixkv.store.layout import Manifest
+from radixkv.store.memory import Buffer
 from radixkv.store.queue import READ_DEPTH, batch_blocks
-from radixkv.store.types import Slots, StoreError, StoreUnusable
+from radixkv.store.types import Pages, Slots, StoreError, StoreUnusable
 
 HISTORY = ["history", "history.rkv"]  # the eviction policy's memory and its draft, kept by the server
 _RANK = re.compile(r"rank-([0-9]+)")
@@ -97,7 +98,7 @@ def verify(path: Path) -> dict[str, Any]:
     report["manifest_ok"] = manifest is not None
     if manifest is None:
         return report
-    disk, segments, step = Disk(), {}, batch_blocks(manifest)
+    device, segments, step = Device(), {}, batch_blocks(manifest)
     for number in files.segment_numbers(path):
         with contextlib.suppress(OSError):  # its blocks then count as damaged
             segments[number] = File(path / layout.segment_name(number), os.O_RDONLY)
@@ -106,14 +107,15 @@ def verify(path: Path) -> dict[str, Any]:
     def count_good(slots: Slots, records: NDArray[np.void]) -> int:
         # Fresh memory each time: a read past the end of a short file leaves it as it was.
         memory = Buffer(len(slots) * manifest.slot_bytes)
-        spans = [[memory.address + row * manifest.slot_bytes] for row in range(len(slots))]
-        keys = np.stack([records["id"], records["tag"]], 1).tolist()
+        addresses = memory.address + np.arange(len(slots), dtype=np.uint64)[:, None] * manifest.slot_bytes
+        keys = np.stack([records["id"], records["key_tail"]], 1)
+        plan = IoPlan("read", manifest, slots, keys, Pages(addresses, manifest.block_bytes))
         try:
-            checksums = disk.move("read", manifest, segments.get, slots.tolist(), keys, spans)
+            device.move(plan, slice(0, len(slots)), segments.get)
         except OSError:
             rows = range(len(slots) if len(slots) > 1 else 0)
             return sum(count_good(slots[row : row + 1], records[row : row + 1]) for row in rows)
-        return int(np.count_nonzero(np.array(checksums, np.uint64) == records["checksum"]))
+        return int(np.count_nonzero(plan.checksums.results == records["checksum"]))
 
     with ThreadPoolExecutor(READ_DEPTH) as workers:
         for slots, records, unsound in _records(path, manifest):

@@ -11,6 +11,7 @@ from itertools import repeat
 import numpy as np
 from numpy.typing import NDArray
 
+from radixkv.store.layout import RECORD
 from radixkv.store.types import Ids, Keys, Slots
 
 FREE, PENDING, VALID, STUCK = range(4)  # STUCK: valid, but hidden while a read of it hangs
@@ -33,7 +34,7 @@ class Index:
         self.used_blocks = 0
         size = capacity_blocks + 1  # the last row is always free, so that ABSENT can be used as a slot
         self.ids = np.zeros(size, np.uint64)
-        self.tags = np.zeros(size, np.uint64)  # the key's second word
+        self.key_tails = np.zeros(size, np.uint64)  # the key's second word
         self.parents = np.zeros(size, np.uint64)
         self.checksums = np.zeros(size, np.uint64)
         self.sequences = np.zeros(size, np.uint32)  # of the put that filled the slot
@@ -74,8 +75,15 @@ class Index:
         ):
             return NO_SLOTS  # a miss costs no array work
         slots = self.find(keys[:, 0])
-        bad = ((self.states[slots] != VALID) | (self.tags[slots] != keys[:, 1])).nonzero()[0]
+        bad = (~self._valid(slots, keys)).nonzero()[0]
         return slots[: bad[0]] if len(bad) else slots
+
+    def holds(self, keys: Keys) -> NDArray[np.bool_]:
+        """Which of the blocks can be read now."""
+        return self._valid(self.find(keys[:, 0]), keys)
+
+    def _valid(self, slots: Slots, keys: Keys) -> NDArray[np.bool_]:
+        return (self.states[slots] == VALID) & (self.key_tails[slots] == keys[:, 1])
 
     def allocate(self, count: int) -> Slots:
         """Up to `count` free slots. Used ones come first, as they were freed, so neighbours stay together."""
@@ -99,7 +107,7 @@ class Index:
         self, slots: Slots, keys: Keys, parents: Ids, sequences: NDArray[np.uint32] | int, state: int
     ) -> None:
         ids = keys[:, 0]
-        self.ids[slots], self.tags[slots], self.parents[slots] = ids, keys[:, 1], parents
+        self.ids[slots], self.key_tails[slots], self.parents[slots] = ids, keys[:, 1], parents
         self.sequences[slots], self.states[slots] = sequences, state
         self.used_blocks += len(slots)
         cells, values = self._cell(ids), slots + 1
@@ -137,11 +145,20 @@ class Index:
         slots = self.occupied()
         return slots[self.namespaces[slots] & np.uint64(mask) == np.uint64(namespace & mask)]
 
-    def rows(self, slots: Slots) -> list[tuple[tuple[int, int], int, tuple[int, int, int], int]]:
-        """What their records hold: key, checksum, (parent, namespace, expiry) and sequence."""
-        columns = self.ids, self.tags, self.checksums, self.parents, self.namespaces, self.expiries
-        rows = zip(*(column[slots].tolist() for column in (*columns, self.sequences)), strict=True)
-        return [(row[:2], row[2], row[3:6], row[6]) for row in rows]
+    def records(self, slots: Slots) -> NDArray[np.void]:
+        """The slots' records for the index file, not yet sealed."""
+        records = np.zeros(len(slots), RECORD)
+        for name, column in (
+            ("id", self.ids),
+            ("key_tail", self.key_tails),
+            ("parent", self.parents),
+            ("checksum", self.checksums),
+            ("namespace", self.namespaces),
+            ("expires_s", self.expiries),
+            ("sequence", self.sequences),
+        ):
+            records[name] = column[slots]
+        return records
 
     def remove(self, slots: Slots) -> None:
         """`slots` are distinct and in use."""
@@ -178,7 +195,9 @@ class Index:
         for repeated in np.unique(ordered[1:][ordered[1:] == ordered[:-1]]):
             new[np.flatnonzero(ids == repeated)[1:]] = False
         kept = records if new.all() else records[new]
-        self.add(slots[new], np.stack([kept["id"], kept["tag"]], 1), kept["parent"], kept["sequence"], VALID)
+        self.add(
+            slots[new], np.stack([kept["id"], kept["key_tail"]], 1), kept["parent"], kept["sequence"], VALID
+        )
         self.checksums[slots[new]] = kept["checksum"]
         self.residues[slots[new]] = CLEAN
         self.describe(slots[new], kept["namespace"], kept["expires_s"])

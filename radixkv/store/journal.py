@@ -16,7 +16,7 @@ from radixkv.store.disk import write_records
 from radixkv.store.index import CLEAN, DOOMED, FREE, LEFT_OVER, NO_SLOTS, PENDING, VALID
 from radixkv.store.queue import MAX_BATCH_BLOCKS, Queue
 from radixkv.store.transfer import Promise
-from radixkv.store.types import Meta, Slots
+from radixkv.store.types import Slots
 
 
 class Journal:
@@ -68,7 +68,7 @@ class Journal:
                 self.held = NO_SLOTS
                 self._queue.wake()
 
-    def _write(self, slots: list[int], records: list[bytes] | None) -> None:
+    def _write(self, slots: list[int], records: bytes | None) -> None:
         if slots:
             calls = Calls("write")
             write_records(calls, self._folder.index, slots, records)
@@ -108,13 +108,10 @@ class Journal:
                 with queue.lock:
                     queue.renewed.update(part[index.states[part] == PENDING].tolist())
                     self._hold(part := part[index.states[part] >= VALID])
-                    salt, rows = queue.manifest.salt, index.rows(part)
+                    records = index.records(part)
+                    layout.seal(records, queue.manifest.salt)
                 with self._releasing() as held:
-                    records = [
-                        layout.pack_record(salt, key, checksum, Meta(*meta), sequence)
-                        for key, checksum, meta, sequence in rows
-                    ]
-                    self._write(held, records)
+                    self._write(held, records.tobytes())
         except OSError:
             with queue.lock:
                 queue.renewed |= slots
@@ -134,7 +131,7 @@ class Journal:
                 self._hold(part[self._idle(part) & (index.residues[part] == DOOMED)])
             with self._releasing() as held:
                 self._write(held, None)
-                queue.disk.erase(self._folder.manifest, self._folder.existing_segment, held, self._beat)
+                queue.device.erase(self._folder.manifest, self._folder.existing_segment, held, self._beat)
                 with queue.lock:
                     index.residues[self.held] = CLEAN
         busy = np.flatnonzero(index.residues == DOOMED)

@@ -87,7 +87,7 @@ class Keeper:
         if journal.scrubs or (journal.scrub_wanted and self._health.allows("write")):
             journal.scrub()
         if self._health.breakers["write"].due:
-            self._queue.disk.probe("write", File(self._folder.path / layout.PROBE))
+            self._queue.device.probe("write", File(self._folder.path / layout.PROBE))
             self._beat()
             with self._queue.lock:
                 self._health.recover("write")

@@ -4,8 +4,6 @@ import json
 import math
 import re
 import secrets
-import struct
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 
@@ -13,8 +11,8 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from radixkv.store.calls import HASH_WITH_SEED, ROW_WORDS, run_rows
-from radixkv.store.types import Meta, StoreUnusable
+from radixkv.store import native
+from radixkv.store.types import StoreUnusable
 
 VERSION = 1
 MANIFEST = "radixkv-store.json"
@@ -34,7 +32,7 @@ MIN_SEGMENT_BYTES = 256 << 20
 RECORD = np.dtype(
     [
         ("id", "<u8"),
-        ("tag", "<u8"),
+        ("key_tail", "<u8"),  # the key's second word
         ("parent", "<u8"),
         ("checksum", "<u8"),
         ("namespace", "<u8"),
@@ -45,7 +43,6 @@ RECORD = np.dtype(
         ("seal", "<u8"),
     ]
 )
-_BODY = struct.Struct("<5Q4I")
 
 
 def segment_name(number: int) -> str:
@@ -136,17 +133,14 @@ def whole_seconds(time_s: float) -> int:
     return math.ceil(min(time_s, 2**32 - 1)) if time_s > 0 else 0
 
 
-def pack_record(salt: int, key: Sequence[int], checksum: int, meta: Meta, sequence: int) -> bytes:
-    expires_s = whole_seconds(meta.expires_s)
-    body = _BODY.pack(*key, meta.parent, checksum, meta.namespace, expires_s, 0, sequence, 0)
-    return body + xxhash.xxh3_64_intdigest(body, salt).to_bytes(8, "little")
+def seal(records: NDArray[np.void], salt: int) -> None:
+    """Sets the last word of each of these adjacent records to a checksum of the others."""
+    first = records.ctypes.data
+    native.seal(first, first + records.nbytes, salt)
 
 
 def sealed(records: NDArray[np.void], salt: int) -> NDArray[np.bool_]:
-    """Which of these adjacent records are whole and of this generation."""
-    rows = np.zeros((len(records), ROW_WORDS), np.uint64)
-    rows[:, 0], rows[:, 2], rows[:, 3] = HASH_WITH_SEED, _BODY.size, salt
-    rows[:, 1] = records.ctypes.data + np.arange(len(records), dtype=np.uint64) * RECORD.itemsize
-    if len(rows):
-        run_rows(rows.ctypes.data, rows.ctypes.data + rows.nbytes)
-    return (rows[:, -1] == records["seal"]) & (records["id"] != 0)
+    """Which of these records are whole and of this generation."""
+    expected = np.frombuffer(bytearray(records.tobytes()), RECORD)
+    seal(expected, salt)
+    return (expected["seal"] == records["seal"]) & (records["id"] != 0)

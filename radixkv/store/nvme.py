@@ -7,8 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from radixkv.store import layout
+from radixkv.store.disk import IoPlan
 from radixkv.store.folder import Folder, read_records, segment_numbers
 from radixkv.store.health import Health, Timing
 from radixkv.store.index import ABSENT, LEFT_OVER, PENDING, VALID, Index
@@ -102,6 +104,11 @@ class NvmeStore:
         with self._queue.lock:
             return len(self._index.readable(keys))
 
+    def holds(self, keys: Keys) -> NDArray[np.bool_]:
+        """Which of these unrelated blocks can be read now."""
+        with self._queue.lock:
+            return self._index.holds(keys) if self.available else np.zeros(len(keys), np.bool_)
+
     def get(self, keys: Keys, pages: Pages) -> Transfer:
         """Reads the leading blocks that are here. Pages past `blocks` may be left holding anything."""
         pages.require(keys, self.block_bytes)
@@ -114,17 +121,8 @@ class NvmeStore:
             end = Transfer(count, "missing" if count < len(keys) else None)
             if not count:
                 return end
-            rows = np.arange(count)
-            job = Job(
-                "read",
-                queue.manifest,
-                slots,
-                rows,
-                keys[:count].copy(),
-                pages.addresses[:count].copy(),
-                end,
-                queue.cancel,
-            )
+            plan = IoPlan("read", queue.manifest, slots, keys[:count], pages.take(slice(count)))
+            job = Job(plan, np.arange(count), end, queue.cancel)
             job.checksums = self._index.checksums[slots]
             queue.submit(job)
             return job
@@ -136,7 +134,7 @@ class NvmeStore:
         with queue.lock:
             found = index.find(keys[:, 0])
             states = index.states[found]
-            held = ((states == VALID) | (states == PENDING)) & (index.tags[found] == keys[:, 1])
+            held = ((states == VALID) | (states == PENDING)) & (index.key_tails[found] == keys[:, 1])
             wanted = (~held).nonzero()[0]
             if not len(wanted):
                 return Transfer(len(keys), None) if self.available else Transfer(0, "unavailable")
@@ -152,23 +150,15 @@ class NvmeStore:
                 end, wanted = Transfer(int(wanted[len(slots)]), "full"), wanted[: len(slots)]
                 if not len(slots):
                     return end
-            job = Job(
-                "write",
-                queue.manifest,
-                slots,
-                wanted,
-                keys.take(wanted, 0),
-                pages.addresses.take(wanted, 0),
-                end,
-                queue.cancel,
-            )
-            job.parents = keys[:, 0][wanted - 1]
+            new_keys, parents = keys.take(wanted, 0), keys[:, 0][wanted - 1]
             if wanted[0] == 0:
-                job.parents[0] = meta.parent
-            job.meta = meta
+                parents[0] = meta.parent
+            plan = IoPlan("write", queue.manifest, slots, new_keys, pages.take(wanted))
+            job = Job(plan, wanted, end, queue.cancel)
             job.sequence = self._sequence = (self._sequence + 1) % 2**32
-            index.add(slots, job.keys, job.parents, job.sequence, PENDING)
+            index.add(slots, new_keys, parents, job.sequence, PENDING)
             index.describe(slots, meta.namespace, layout.whole_seconds(meta.expires_s))
+            job.records = index.records(slots)
             queue.submit(job)
             return job
 
@@ -262,7 +252,7 @@ class NvmeStore:
                 "pending_writes": len(queue.jobs["write"]),
                 "hung_now": sum(batch.hung for batch in queue.batches),
                 **{f"{name}_total": count for name, count in self._health.counters.items()},
-                "copied_blocks_total": queue.disk.copied_blocks,
+                "copied_blocks_total": queue.device.copied_blocks,
                 "undeletable_files_total": self._folder.undeletable_files,
             }
 

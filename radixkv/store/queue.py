@@ -7,15 +7,16 @@ import threading
 import time
 
 import numpy as np
+from numpy.typing import NDArray
 
 from radixkv.store import layout
-from radixkv.store.calls import Calls, Gate
-from radixkv.store.disk import Disk, write_records
+from radixkv.store.calls import CallLimit, Calls
+from radixkv.store.disk import Device, write_records
 from radixkv.store.folder import Folder
 from radixkv.store.health import Health, Timing
 from radixkv.store.index import CLEAN, PENDING, STUCK, VALID, Index
 from radixkv.store.transfer import Batch, Job
-from radixkv.store.types import Meta, Slots
+from radixkv.store.types import Slots
 
 BATCH_BYTES = 4 << 20
 MAX_BATCH_BLOCKS = 256  # above 500 items numpy gives up the GIL
@@ -23,6 +24,7 @@ READ_DEPTH = 8  # batches of each get, so that a hung one leaves workers for the
 READ_CALLS = 4  # of those, in the kernel at once; the others hash, or wait their turn
 WRITE_DEPTH = 4
 WORKERS = 3 * READ_DEPTH + WRITE_DEPTH
+Mask = NDArray[np.bool_]
 
 
 def batch_blocks(manifest: layout.Manifest) -> int:
@@ -33,7 +35,7 @@ class Queue:
     def __init__(self, folder: Folder, index: Index, health: Health, timing: Timing) -> None:
         self.lock = threading.Lock()
         self.folder, self.index, self.health, self.timing = folder, index, health, timing
-        self.disk = Disk()
+        self.device = Device()
         self.manifest = folder.manifest  # runs ahead of the folder's during a clear
         self.jobs: dict[str, dict[Job, None]] = {"read": {}, "write": {}}  # unfinished, oldest first
         self.batches: set[Batch] = set()
@@ -51,7 +53,7 @@ class Queue:
         self.jobs[job.kind][job] = None
         if job.kind == "read":
             self.index.users[job.slots] += 1
-            job.gate = Gate(READ_CALLS)
+            job.plan.limit = CallLimit(READ_CALLS)
         batches = -(-len(job.slots) // self._batch_blocks)
         self._work.notify(min(batches, READ_DEPTH if job.kind == "read" else WRITE_DEPTH))
 
@@ -95,7 +97,7 @@ class Queue:
         for job in list(self.jobs[kind]):
             self.abandon(job, error)
 
-    def _owns(self, job: Job, rows: Slots | slice) -> np.ndarray:
+    def _owns(self, job: Job, rows: slice) -> Mask:
         """Which rows' slots still hold the block that the job came for."""
         index, slots = self.index, job.slots[rows]
         if job.kind == "write":
@@ -113,16 +115,15 @@ class Queue:
                     if self.closed:
                         return
                     self._work.wait()
-            outcome: list[int] | Exception
+            failure = None
             try:
-                outcome = self._move(batch)
+                self._move(batch)
             except Exception as error:  # whatever went wrong, the worker and the pages must come back
-                outcome = error.with_traceback(None)
+                failure = error.with_traceback(None)
             with self.lock:
-                self._finish(batch, outcome)
+                self._finish(batch, failure)
 
     def _next_batch(self) -> Batch | None:
-        now_s = time.monotonic()
         for job in self.jobs["read"]:
             if job.queued and job.running < READ_DEPTH:
                 return self._start(job, self._next_rows(job))
@@ -131,92 +132,88 @@ class Queue:
         moving = [batch.job.kind for batch in self.batches if not batch.hung]
         if moving.count("write") >= WRITE_DEPTH:
             return None
+        now_s = time.monotonic()
         if "read" in moving and now_s - self._write_started_s < self.timing.write_wait_s:
             return None
         for job in list(self.jobs["write"]):
             while job.queued:
                 rows = self._next_rows(job)
-                owned = self._owns(job, rows)
-                if np.count_nonzero(self.index.users[job.slots[rows[owned]]]):
-                    break  # a reader or writer of the slot's last block goes first
-                if not owned.all():
-                    job.fail(int(rows[~owned][0]), "cancelled")
-                if owned.any():
+                owned = self._owns(job, rows).tobytes()
+                if owned[0]:
+                    rows = slice(rows.start, rows.start + (owned + b"\0").find(0))
+                    slots = job.slots[rows]
+                    if np.count_nonzero(self.index.users[slots]):
+                        break  # a reader or writer of the slot's last block goes first
                     self._write_started_s = now_s
-                    self.index.users[job.slots[rows[owned]]] += 1
-                    return self._start(job, rows[owned])
-                job.next_row += len(rows)
+                    self.index.users[slots] = 1
+                    return self._start(job, rows)
+                job.fail(rows.start, "cancelled")  # deleted before its turn came
+                job.next_row += (owned + b"\1").find(1)
                 if not job.queued:
                     self.abandon(job, "cancelled")
         return None
 
-    def _next_rows(self, job: Job) -> Slots:
-        # Not np.arange, which gives up the GIL.
-        return np.array(range(job.next_row, min(job.next_row + self._batch_blocks, len(job.slots))))
+    def _next_rows(self, job: Job) -> slice:
+        return slice(job.next_row, min(job.next_row + self._batch_blocks, len(job.slots)))
 
-    def _start(self, job: Job, rows: Slots) -> Batch:
-        job.next_row = int(rows[-1]) + 1
+    def _start(self, job: Job, rows: slice) -> Batch:
+        job.next_row = rows.stop
         job.running += 1
         batch = Batch(job, rows, job.slots[rows])
         self.batches.add(batch)
         return batch
 
-    def _move(self, batch: Batch) -> list[int]:
+    def _move(self, batch: Batch) -> None:
         job, folder = batch.job, self.folder
-        slots, keys, spans = (
-            batch.slots.tolist(),
-            job.keys[batch.rows].tolist(),
-            job.addresses[batch.rows].tolist(),
-        )
         if job.kind == "read":
-            return self.disk.move(
-                "read", job.manifest, folder.segments.get, slots, keys, spans, gate=job.gate
-            )
-        index_file, parents = folder.index, job.parents[batch.rows].tolist()
-        checksums = self.disk.move(
-            "write", job.manifest, folder.segment_for_writing, slots, keys, spans, index_file
-        )
-        records = [
-            layout.pack_record(job.manifest.salt, key, checksum, Meta(parent, *job.meta[1:]), job.sequence)
-            for key, parent, checksum in zip(keys, parents, checksums, strict=True)
-        ]
+            self.device.move(job.plan, batch.rows, folder.segments.get)
+            return
+        index_file = folder.index
+        self.device.move(job.plan, batch.rows, folder.segment_for_writing, index_file)
+        records = job.records[batch.rows]
+        records["checksum"] = batch.checksums
+        layout.seal(records, job.manifest.salt)
         calls = Calls("write")
-        write_records(calls, index_file, slots, records)
+        write_records(calls, index_file, batch.slots.tolist(), records.tobytes())
         calls.run()
-        return checksums
 
-    def _finish(self, batch: Batch, outcome: list[int] | Exception) -> None:
+    def _finish(self, batch: Batch, failure: Exception | None) -> None:
         job, index = batch.job, self.index
         self.batches.remove(batch)
         index.users[batch.slots] -= 1
-        if job.kind == "read" and not batch.hung and outcome == job.checksums[batch.rows].tolist():
-            self._count(batch, "read", batch.rows)  # nearly every read, so it is spared the rest
+        sound_read = (
+            job.kind == "read"
+            and not (batch.hung or failure)
+            and batch.checksums.tobytes() == job.checksums[batch.rows].tobytes()
+        )
+        if sound_read:  # nearly every read, so it is spared the rest
+            self._count(batch, "read", b"\1" * len(batch.slots))
         else:
-            self._account(batch, outcome)
+            self._account(batch, failure)
         job.running -= 1  # last, or a breaker that trips above would end the job before it has its error
         if not job.queued:
             self.abandon(job, "cancelled")
         if job.kind == "read" and not self.jobs["read"]:
             self.wake()
 
-    def _account(self, batch: Batch, outcome: list[int] | Exception) -> None:
+    def _account(self, batch: Batch, failure: Exception | None) -> None:
         job, index = batch.job, self.index
         owned = self._owns(job, batch.rows)
         if batch.hung:
             index.barred[batch.slots] = False
             if job.kind == "read":
                 index.states[batch.slots[owned]] = VALID
-        if isinstance(outcome, Exception):
+        if failure:
             self.health.counters[f"{job.kind}_errors"] += 1
-            self.blame(job, getattr(outcome, "strerror", None) or repr(outcome))
+            self.blame(job, getattr(failure, "strerror", None) or repr(failure))
             self._lose(batch, np.ones_like(owned), owned, "io")
         elif job.kind == "read":
-            self._verify(batch, np.array(outcome, np.uint64) == job.checksums[batch.rows], owned)
+            self._verify(batch, batch.checksums == job.checksums[batch.rows], owned)
         else:
-            self._publish(batch, np.array(outcome, np.uint64), owned)
+            self._publish(batch, owned)
 
-    def _verify(self, batch: Batch, good: np.ndarray, owned: np.ndarray) -> None:
-        self._count(batch, "read", batch.rows[good])
+    def _verify(self, batch: Batch, good: Mask, owned: Mask) -> None:
+        self._count(batch, "read", good.tobytes())
         if not good.all():
             damaged = int(np.count_nonzero(~good & owned))
             self._lose(batch, ~good, owned, "corrupt" if damaged else "missing")
@@ -226,24 +223,27 @@ class Queue:
                     "corrupt", f"{damaged} damaged block(s) were dropped, and will be written again"
                 )
 
-    def _publish(self, batch: Batch, checksums: np.ndarray, owned: np.ndarray) -> None:
-        self.index.checksums[batch.slots[owned]] = checksums[owned]
-        self.index.states[batch.slots[owned]] = VALID
-        self.index.residues[batch.slots[owned]] = CLEAN
-        self._count(batch, "written", batch.rows[owned])
-        if not owned.all():
-            batch.job.fail(int(batch.rows[~owned][0]), "cancelled")
+    def _publish(self, batch: Batch, owned: Mask) -> None:
+        slots, checksums, good = batch.slots, batch.checksums, owned.tobytes()
+        if 0 in good:
+            slots, checksums = slots[owned], checksums[owned]
+            batch.job.fail(batch.rows.start + good.find(0), "cancelled")
+        self.index.checksums[slots] = checksums
+        self.index.states[slots] = VALID
+        self.index.residues[slots] = CLEAN
+        self._count(batch, "written", good)
 
-    def _count(self, batch: Batch, verb: str, rows: Slots) -> None:
-        batch.job.succeed(rows.tolist())
-        self.health.counters[f"{verb}_blocks"] += len(rows)
-        self.health.counters[f"{verb}_bytes"] += len(rows) * self.manifest.block_bytes
+    def _count(self, batch: Batch, verb: str, good: bytes) -> None:
+        batch.job.succeed(batch.rows, good)
+        blocks = good.count(1)
+        self.health.counters[f"{verb}_blocks"] += blocks
+        self.health.counters[f"{verb}_bytes"] += blocks * self.manifest.block_bytes
         if not batch.job.blamed:
             self.health.breakers[batch.job.kind].succeed()
 
-    def _lose(self, batch: Batch, bad: np.ndarray, owned: np.ndarray, error: str) -> None:
+    def _lose(self, batch: Batch, bad: Mask, owned: Mask, error: str) -> None:
         job = batch.job
-        job.fail(int(batch.rows[bad][0]), error)
+        job.fail(batch.rows.start + int(bad.argmax()), error)
         rest = slice(job.next_row, None)
         self.drop(batch.slots[bad & owned])
         self.abandon(job, error)

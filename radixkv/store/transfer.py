@@ -8,10 +8,12 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from radixkv.store.calls import Gate
+from radixkv.store.disk import IoPlan
 from radixkv.store.health import Stopwatch
-from radixkv.store.layout import Manifest
-from radixkv.store.types import Keys, Meta, Slots
+from radixkv.store.layout import RECORD
+from radixkv.store.types import Slots
+
+_NO_RECORDS = np.empty(0, RECORD)
 
 
 class Transfer:
@@ -21,6 +23,8 @@ class Transfer:
     read and verified; for a put, written, or skipped as already stored or on their way. If it ends
     short, `error` says why: "missing", "corrupt", "io", "full", "unavailable" or "cancelled".
     """
+
+    present: NDArray[np.bool_] = np.zeros(0, np.bool_)  # of `RemoteStore.holds`, once it is done
 
     def __init__(self, blocks: int = 0, error: str | None = None) -> None:
         self.done = True
@@ -67,27 +71,18 @@ class Job(Promise):
     """A transfer with work to do. Row i moves block `positions[i]` of the caller's chain."""
 
     def __init__(
-        self,
-        kind: str,
-        manifest: Manifest,
-        slots: Slots,
-        positions: Slots,
-        keys: Keys,
-        addresses: NDArray[np.uint64],
-        end: Transfer,
-        on_cancel: Callable[["Job"], None],
+        self, plan: IoPlan, positions: Slots, end: Transfer, on_cancel: Callable[["Job"], None]
     ) -> None:
         super().__init__(int(positions[0]))
-        self.kind, self.manifest = kind, manifest
-        self.slots, self.positions, self.keys, self.addresses = slots, positions, keys, addresses
+        self.plan, self.positions = plan, positions
+        self.kind, self.manifest, self.slots = plan.kind, plan.manifest, plan.slots
         self.checksums = np.empty(0, np.uint64)  # of a get: what the rows must hash to
-        self.parents, self.meta, self.sequence = self.checksums, Meta(0), 0  # of a put
-        self.gate: Gate | None = None
+        self.records, self.sequence = _NO_RECORDS, 0  # of a put
         self.next_row = 0
         self.running = 0
         self.blamed = False  # a transfer counts against the disk once, however many of its calls fail
         self._end = end  # the outcome if every row succeeds
-        self._good = bytearray(len(slots))
+        self._good = bytearray(len(positions))
         self._failure: tuple[int, str] | None = None
         self._on_cancel = on_cancel
 
@@ -98,9 +93,9 @@ class Job(Promise):
     def queued(self) -> bool:
         return self.next_row < len(self.slots)
 
-    def succeed(self, rows: list[int]) -> None:
-        for row in rows:
-            self._good[row] = 1
+    def succeed(self, rows: slice, good: bytes) -> None:
+        """`good` has a 1 for each of these rows that is finished."""
+        self._good[rows] = good
         first_bad = self._good.find(0)
         self.blocks = self._end.blocks if first_bad < 0 else int(self.positions[first_bad])
 
@@ -120,7 +115,12 @@ class Batch:
     """The rows of a job that one worker moves in one release of the GIL."""
 
     job: Job
-    rows: Slots
+    rows: slice
     slots: Slots
     watch: Stopwatch = field(default_factory=Stopwatch)
     hung: bool = False
+
+    @property
+    def checksums(self) -> NDArray[np.uint64]:
+        """Of what the batch read or wrote, once it has run."""
+        return self.job.plan.checksums.results[self.rows]

@@ -82,7 +82,7 @@ class Watchdog:
     def _probe_reads(self) -> None:
         queue = self._queue
         if segment := next(iter(list(queue.folder.segments.values())), None):
-            queue.disk.probe("read", segment)
+            queue.device.probe("read", segment)
         with queue.lock:
             self._steps["read"] = Stopwatch()
             if self._health.breakers["read"].due and len(queue.batches) < WORKERS:

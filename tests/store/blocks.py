@@ -1,14 +1,15 @@
 """Chains of blocks whose bytes follow from their keys, so that any read can be checked."""
 
 import contextlib
-import time
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from radixkv.store import Meta, NvmeStore, Pages, layout, size_for
-from radixkv.store.disk import Buffer
 from radixkv.store.health import Timing
+from radixkv.store.memory import Buffer
+from tests.waiting import eventually
 
 BLOCK_BYTES = 8192
 QUICK = Timing(hang_s=30, inspect_s=0.01, retry_s=0.01, max_retry_s=0.05)
@@ -74,15 +75,52 @@ class Memory:
         return guarded and np.array_equal(self._pool[self._order[: len(keys)]], expected)
 
 
+class Stream:
+    """Bytes in spans of random sizes, some empty, shuffled in memory with guard bytes between them."""
+
+    def __init__(self, size_bytes, block_bytes=BLOCK_BYTES, seed=0, spans=9, grain=1):
+        """Every span's address and size is a multiple of `grain`."""
+        rng = np.random.default_rng(seed)
+        cuts = np.sort(rng.integers(0, size_bytes // grain, spans - 1, endpoint=True)) * grain
+        sizes = np.diff(cuts, prepend=0, append=size_bytes)
+        order, offsets = rng.permutation(spans), np.empty(spans, np.intp)
+        offsets[order] = (sizes[order] + grain).cumsum() - sizes[order]
+        self._buffer = Buffer(size_bytes + (spans + 1) * grain)
+        self._buffer.array[:] = Memory.GUARD
+        self._places = np.arange(size_bytes) + (offsets - (sizes.cumsum() - sizes)).repeat(sizes)
+        self._block_bytes = block_bytes
+        self.pages = Pages.cut((self._buffer.address + offsets).astype(np.uint64), sizes, block_bytes)
+
+    def _content(self, keys):
+        return content(keys, self._block_bytes).ravel()[: len(self._places)]
+
+    def fill(self, keys):
+        self._buffer.array[self._places] = self._content(keys)
+        return self
+
+    def holds(self, keys):
+        expected, array = self._content(keys), self._buffer.array
+        guarded = (np.delete(array, self._places) == Memory.GUARD).all()
+        return guarded and np.array_equal(array[self._places[: len(expected)]], expected)
+
+
+def memory_for(store, keys, stream=None, **shape):
+    """With a `stream` seed the spans are unequal, and `short_bytes` of the last block are padding."""
+    if stream is None:
+        return Memory(len(keys), store.block_bytes, **shape)
+    size_bytes = len(keys) * store.block_bytes - shape.pop("short_bytes", 0)
+    return Stream(size_bytes, store.block_bytes, stream, **shape)
+
+
 def start_put(store, keys, parent=0, namespace=0, expires_s=0, **shape):
-    memory = Memory(len(keys), store.block_bytes, **shape).fill(keys)
+    memory = memory_for(store, keys, **shape).fill(keys)
     transfer = store.put(keys, memory.pages, Meta(parent, namespace, expires_s))
     transfer.memory = memory
     return transfer
 
 
 def start_get(store, keys, **shape):
-    memory = Memory(len(keys), store.block_bytes, **shape)
+    memory = memory_for(store, keys, **shape)
     transfer = store.get(keys, memory.pages)
     transfer.memory, transfer.asked = memory, keys
     return transfer
@@ -108,11 +146,7 @@ def heals(store, keys):
     return put(store, keys) == get(store, keys) == (len(keys), None)
 
 
-def until(condition):
-    deadline_s = time.monotonic() + WAIT_S
-    while not condition():
-        assert time.monotonic() < deadline_s, "the condition never came true"
-        time.sleep(0.002)
+until = partial(eventually, within_s=WAIT_S, pause_s=0.002)
 
 
 def segment(folder, number=0):

@@ -26,7 +26,7 @@ def write_until_killed(folder, rng, report):
     def run_or_die(calls):
         if next(countdown) == 0:  # the other workers are wherever they happen to be
             rows = rng.randrange(len(calls._rows) // 6 + 1)
-            calls._rows, calls._transfers, calls._digests = calls._rows[: 6 * rows], [], []
+            calls._rows, calls._transfers = calls._rows[: 6 * rows], []
             run(calls)
             os.kill(os.getpid(), signal.SIGKILL)
         return run(calls)

@@ -19,7 +19,7 @@ from radixkv.config.remote import Remote
 from radixkv.engine.scheduler.sglang_store import open_store
 from radixkv.harness.remote_server import free_ports
 from tests.store.blocks import BLOCK_BYTES, chain, impatient, outcome, until
-from tests.store.remote import find, get, heals, names, put, start_get
+from tests.store.remote import find, get, heals, holds, names, put, start_get
 
 KEYS, OTHER = chain(1, 100), chain(2, 10)
 
@@ -57,6 +57,7 @@ def play(master, port):
     until(lambda: writer.available and outcome(reader.find(KEYS, 0)) == (0, None))
     seen = {"put": [put(writer, KEYS[:80]), put(writer, OTHER, 7 << 32)]}
     seen["shared"] = [find(reader, KEYS), get(reader, KEYS), find(reader, OTHER)]
+    seen["holds"] = holds(reader, KEYS[[90, 3, 80, 79]])
     client, seen["damaged"] = writer._lanes.server._backend.store, []
     for size in (BLOCK_BYTES + 24, 10, 2 * BLOCK_BYTES):
         name = names(KEYS)[5].decode()

@@ -9,7 +9,7 @@ from radixkv.store.health import Timing
 from radixkv.store.remote import RemoteStore
 from radixkv.store.remote.valkey import Valkey
 from radixkv.store.remote.values import Names
-from tests.store.blocks import BLOCK_BYTES, WAIT_S, Memory, outcome
+from tests.store.blocks import BLOCK_BYTES, WAIT_S, memory_for, outcome
 
 needs_server = pytest.mark.skipif(not remote_server.program(), reason=remote_server.NOT_INSTALLED)
 PASSWORD = "s3cret p@ss/word"
@@ -26,15 +26,15 @@ def names(keys, namespace=0, identity=b"model"):
     return Names(identity).of(keys, namespace)
 
 
-def start_put(store, keys, namespace=0, expires_s=0, **shape):
-    memory = Memory(len(keys), store.block_bytes, **shape).fill(keys)
-    transfer = store.put(keys, memory.pages, Meta(0, namespace, expires_s))
+def start_put(store, keys, namespace=0, expires_s=0, parent=0, **shape):
+    memory = memory_for(store, keys, **shape).fill(keys)
+    transfer = store.put(keys, memory.pages, Meta(parent, namespace, expires_s))
     transfer.memory = memory
     return transfer
 
 
 def start_get(store, keys, namespace=0, **shape):
-    memory = Memory(len(keys), store.block_bytes, **shape)
+    memory = memory_for(store, keys, **shape)
     transfer = store.get(keys, memory.pages, namespace)
     transfer.memory, transfer.asked = memory, keys
     return transfer
@@ -50,6 +50,12 @@ def get(store, keys, *arguments, **options):
 
 def find(store, keys, namespace=0):
     return outcome(store.find(keys, namespace))[0]
+
+
+def holds(store, keys, namespace=0):
+    transfer = store.holds(keys, namespace)
+    assert outcome(transfer) == (len(keys), None)
+    return transfer.present.tolist()
 
 
 def heals(store, keys):

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from radixkv.store import StoreError, health, queue
-from radixkv.store.disk import Disk
+from radixkv.store.disk import Device
 from radixkv.store.transfer import Job
 from tests.store.blocks import (
     chain,
@@ -64,7 +64,7 @@ def test_failing_reads_switch_the_store_off_until_a_retry_succeeds(store, faults
 
 def test_workers_survive_any_exception(store, monkeypatch, caplog):
     with monkeypatch.context() as patch:
-        patch.setattr(Disk, "move", lambda *_: 1 / 0)
+        patch.setattr(Device, "move", lambda *_: 1 / 0)
         for _ in range(queue.WORKERS + 1):
             until(lambda: store.writable)
             assert put(store, chain(1, 4)) == (0, "io")

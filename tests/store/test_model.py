@@ -32,6 +32,9 @@ CHAINS[3][:, 0] = np.arange(1, LENGTH + 1) * 4 * (CAPACITY + 1) + 1  # all in on
 chains = st.builds(lambda keys, n: keys[:n], st.sampled_from(CHAINS), st.integers(1, LENGTH))
 TENANT = 0xFFFFFFFF << 32
 namespaces, times = st.sampled_from([0, 5, 2**63, 2**63 + 5]), st.integers(0, 4)
+shapes = st.fixed_dictionaries({"skew": st.sampled_from([0, 3])}) | st.fixed_dictionaries(
+    {"stream": st.integers(0, 99), "grain": st.sampled_from([1, 512, 4096])}
+)
 
 
 class Store(RuleBasedStateMachine):
@@ -50,13 +53,13 @@ class Store(RuleBasedStateMachine):
     def stored(self):
         return {int(id_) for _, ids in self.store.runs() for id_ in ids}
 
-    @rule(keys=chains, skew=st.sampled_from([0, 3]), namespace=namespaces, expires_s=times)
-    def put(self, keys, skew, namespace, expires_s):
+    @rule(keys=chains, shape=shapes, namespace=namespaces, expires_s=times)
+    def put(self, keys, shape, namespace, expires_s):
         new = [id_ for id_ in keys[:, 0].tolist() if id_ not in self.expected]
         self.expected.update(new[: CAPACITY - len(self.expected)])
         self.namespaces |= dict.fromkeys(new, namespace)
         self.expiries |= dict.fromkeys(new, expires_s or math.inf)
-        self.flying.append((start_put(self.store, keys, 0, namespace, expires_s, skew=skew), 0))
+        self.flying.append((start_put(self.store, keys, 0, namespace, expires_s, **shape), 0))
 
     @rule(keys=chains, expires_s=times)
     def renew(self, keys, expires_s):
@@ -78,11 +81,11 @@ class Store(RuleBasedStateMachine):
         assert outcome(self.store.scrub()) == (0, None)
         assert on_disk(Path(self.scratch.name), np.concatenate(CHAINS)) <= self.expected
 
-    @rule(keys=chains)
-    def get(self, keys):
+    @rule(keys=chains, shape=shapes)
+    def get(self, keys, shape):
         promised = self.store.match(keys)
         assert set(keys[:promised, 0].tolist()) <= self.expected
-        self.flying.append((start_get(self.store, keys), promised))
+        self.flying.append((start_get(self.store, keys, **shape), promised))
 
     @rule(keys=chains, start=st.integers(0, LENGTH))
     def delete(self, keys, start):
@@ -95,6 +98,8 @@ class Store(RuleBasedStateMachine):
             assert outcome(transfer)[0] >= promised
         self.flying = []
         assert self.stored() == self.expected
+        keys = np.concatenate(CHAINS)
+        assert set(keys[self.store.holds(keys), 0].tolist()) == self.expected
 
     @rule()
     def restart(self):

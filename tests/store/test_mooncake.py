@@ -24,6 +24,7 @@ def test_mooncake_over_tcp_shares_heals_purges_and_survives_a_hung_master(tmp_pa
     assert seen == {
         "put": [[80, None], [10, None]],
         "shared": [80, [80, "missing"], 0],
+        "holds": [False, True, False, True],
         "damaged": [[[5, "corrupt"], True]] * 3,
         "ttl": [[0, "unavailable"], 0],
         "purged": [[0, None], 0, [10, None]],

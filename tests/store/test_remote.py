@@ -22,6 +22,7 @@ from tests.store.remote import (
     find,
     get,
     heals,
+    holds,
     names,
     needs_server,
     open_remote,
@@ -196,30 +197,63 @@ def test_a_purged_prefix_takes_all_that_follows_it_even_across_an_evicted_block(
     assert set(server.names()) == set(names(fork))
 
 
-def test_random_use_agrees_with_a_set_of_paths(server, store):
+@on_both_shapes
+def test_holds_answers_for_unrelated_keys(server, store):
+    put(store, KEYS[:20], 5)
+    asked = np.random.default_rng(0).integers(0, 30, 50)
+    assert holds(store, KEYS[asked], 5) == (asked < 20).tolist()
+    assert (holds(store, KEYS), holds(store, KEYS[:0])) == ([False] * 30, [])
+    store.set_enabled(False)
+    refused = store.holds(KEYS, 5)
+    assert (refused.done, refused.error, refused.present.tolist()) == (True, "unavailable", [False] * 30)
+
+
+def test_a_stream_is_padded_with_zeros_and_its_padding_is_verified(server, store):
+    keys, last = KEYS[:9], names(KEYS[8:9])[0]
+    assert put(store, keys, stream=1, spans=3000, short_bytes=100) == (9, None)
+    value = server.command("GET", last)
+    assert value[24:] == content(keys)[8, :-100].tobytes() + bytes(100)
+    reads = [start_get(store, keys, stream=seed, short_bytes=100 + seed) for seed in range(6)]
+    assert [outcome(read) for read in reads] == [(9, None)] * 6
+    assert get(store, keys[:8]) == (8, None)
+    server.command("SET", last, value[:-1] + b"\1")
+    assert get(store, keys, stream=1, short_bytes=100) == (8, "corrupt")
+
+
+def test_random_use_agrees_with_a_set_of_paths_and_their_side_chains(server, store):
     def keys_of(path):
         return np.concatenate([chain(int(path[: end + 1]), 1) for end in range(len(path))])
 
-    @settings(max_examples=12, derandomize=True, deadline=None, database=None)
+    def pieces_of(path):
+        return chain(int("9" + path), 3)
+
+    @settings(max_examples=25, derandomize=True, deadline=None, database=None)
     @given(
         st.lists(st.tuples(st.integers(0, 3), st.text("12", min_size=1, max_size=6)), min_size=5, max_size=15)
     )
     def play(steps):
-        held = set()
+        held, sides = set(), set()
         outcome(store.purge())
-        for action, path in steps:
-            heads = [path[: end + 1] for end in range(len(path))]
-            assert find(store, keys_of(path)) == get(store, keys_of(path))[0] == len(held.intersection(heads))
+        for seed, (action, path) in enumerate(steps):
+            keys, heads = keys_of(path), [path[: end + 1] for end in range(len(path))]
+            assert find(store, keys) == get(store, keys, stream=seed)[0] == len(held.intersection(heads))
             if action:
-                put(store, keys_of(path))
+                put(store, keys, stream=seed + 1)
                 held.update(heads)
+                for head in heads[action - 1 :: 2]:
+                    put(store, pieces_of(head), parent=int(keys_of(head)[-1, 0]), stream=seed, short_bytes=7)
+                    sides.add(head)
                 continue
-            outcome(store.purge(prefix=keys_of(path)))
+            outcome(store.purge(prefix=keys))
             held = {other for other in held if not other.startswith(path)}
             for head in heads[::-1]:
                 if not held & {head + "1", head + "2"}:
                     held.discard(head)
-        assert set(server.names()) == {names(keys_of(path))[-1] for path in held}
+            sides &= held
+        pieces = {name for path in sides for name in names(pieces_of(path))}
+        assert set(server.names()) == {names(keys_of(path))[-1] for path in held} | pieces
+        for path in sorted(sides)[:2]:
+            assert get(store, pieces_of(path), stream=0, short_bytes=7) == (3, None)
 
     play()
 

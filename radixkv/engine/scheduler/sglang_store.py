@@ -13,7 +13,7 @@ from typing import Any
 
 from radixkv.config.remote import Remote
 from radixkv.store import StoreUnusable
-from radixkv.store.disk import Buffer
+from radixkv.store.memory import Buffer
 from radixkv.store.health import Timing
 from radixkv.store.remote import RemoteStore
 from radixkv.store.remote.server import Server, ServerError, ServerFull

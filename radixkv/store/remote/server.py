@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Protocol
 
-from radixkv.store.disk import Buffer
+from radixkv.store.memory import Buffer
 
 
 class ServerError(Exception):

@@ -3,10 +3,13 @@
 import time
 from functools import partial
 
+import numpy as np
+
 from radixkv.store.health import Timing
+from radixkv.store.memory import SpanTable
 from radixkv.store.remote.lanes import Lanes, Task, Worker
 from radixkv.store.remote.server import Server
-from radixkv.store.remote.values import Names, Staging
+from radixkv.store.remote.values import Names, Staging, parents_of
 from radixkv.store.transfer import Transfer
 from radixkv.store.types import Keys, Meta, Pages
 
@@ -57,26 +60,47 @@ class RemoteStore:
             start, count = start + found, _NAMES_PER_CALL
             worker.go_on()
 
+    def holds(self, keys: Keys, namespace: int) -> Transfer:
+        """`present` says which of these unrelated blocks the server has. If it fails, the rest are False."""
+        task = Task(self._lanes, "find", len(keys))
+        task.present = np.zeros(len(keys), np.bool_)
+        with self._lock:
+            if self.available:
+                self._lanes.submit(task, partial(self._holds, task, keys.copy(), namespace))
+            else:
+                self._lanes.stop(task, "unavailable")
+        return task
+
+    def _holds(self, task: Task, keys: Keys, namespace: int, worker: Worker) -> None:
+        for start in range(0, len(keys), _NAMES_PER_CALL):
+            names = self._names.of(keys[start : start + _NAMES_PER_CALL], namespace)
+            present = np.ones(len(names), np.bool_)
+            present[worker.connection.missing(names)] = False
+            with self._lock:
+                worker.go_on()
+                task.present[start : start + len(names)] = present
+                task.succeed(start, start + len(names))
+
     def get(self, keys: Keys, pages: Pages, namespace: int) -> Transfer:
         """Reads the leading blocks that are there. Pages past `blocks` may be left holding anything."""
         pages.require(keys, self.block_bytes)
         if not (len(keys) and self.available):
             return Transfer(0, None if self.available else "unavailable")
         task = Task(self._lanes, "read", len(keys))
-        read = partial(
-            self._read, task, keys.copy(), Pages(pages.addresses.copy(), pages.span_bytes), namespace
-        )
+        read = partial(self._read, task, keys.copy(), SpanTable(pages), namespace)
         with self._lock:
             self._lanes.submit(task, *(partial(read, row) for row in range(0, len(keys), self._batch_blocks)))
         return task
 
-    def _read(self, task: Task, keys: Keys, pages: Pages, namespace: int, start: int, worker: Worker) -> None:
+    def _read(
+        self, task: Task, keys: Keys, pages: SpanTable, namespace: int, start: int, worker: Worker
+    ) -> None:
         rows, staging = slice(start, start + self._batch_blocks), worker.staging
         names = self._names.of(keys[rows], namespace)
         sizes = worker.connection.read(names, staging.values[: len(names)])
         whole = [*(size == staging.value_bytes for size in sizes), False].index(False)
         with worker.at_pages(task):
-            good = [*staging.unpack(names[:whole], pages.addresses[rows]), False].index(False)
+            good = staging.unpack(names[:whole], pages, range(start, start + whole))
         with self._lock:
             task.succeed(start, start + good)
             self._count("read", good)
@@ -98,7 +122,11 @@ class RemoteStore:
         self._health.counters[f"{verb}_bytes"] += blocks * self.block_bytes
 
     def put(self, keys: Keys, pages: Pages, meta: Meta) -> Transfer:
-        """Renews what the server has of a path from the root, and writes the rest, ancestors first."""
+        """Renews what the server has of a path from the root, and writes the rest, ancestors first.
+
+        With a `meta.parent`, the keys are a side chain instead: data that belongs to that block, in the
+        same namespace, and that a purge removes with it.
+        """
         pages.require(keys, self.block_bytes)
         if not len(keys):
             return Transfer(0, None if self.available else "unavailable")
@@ -107,13 +135,12 @@ class RemoteStore:
                 self._health.say("expiry", "it cannot expire blocks, so those with a TTL are not sent to it")
             elif self.writable:
                 task = Task(self._lanes, "write", len(keys))
-                pages = Pages(pages.addresses.copy(), pages.span_bytes)
-                self._lanes.submit(task, partial(self._plan, task, keys.copy(), pages, meta))
+                self._lanes.submit(task, partial(self._plan, task, keys.copy(), SpanTable(pages), meta))
                 return task
             self._health.counters["refused_blocks"] += len(keys)
             return Transfer(0, "unavailable")
 
-    def _plan(self, task: Task, keys: Keys, pages: Pages, meta: Meta, worker: Worker) -> None:
+    def _plan(self, task: Task, keys: Keys, pages: SpanTable, meta: Meta, worker: Worker) -> None:
         names, wanted = self._names.of(keys, meta.namespace), []
         for start in range(0, len(names), _NAMES_PER_CALL):
             part = names[start : start + _NAMES_PER_CALL]
@@ -123,7 +150,7 @@ class RemoteStore:
                 gone = set(missing)
                 worker.connection.expire([name for row, name in enumerate(part) if row not in gone], ttl_s)
             worker.go_on()
-        parents = [meta.parent, *keys[:, 0].tolist()]
+        parents = parents_of(keys, meta.parent)
         with self._lock:
             for other in self._lanes.tasks["write"]:
                 if other.claimed and not other.stopped:
@@ -143,14 +170,14 @@ class RemoteStore:
         task: Task,
         path: list[bytes],
         parents: list[int],
-        pages: Pages,
+        pages: SpanTable,
         meta: Meta,
         rows: list[int],
         worker: Worker,
     ) -> None:
         names, staging = [path[row] for row in rows], worker.staging
         with worker.at_pages(task):
-            staging.pack(names, [parents[row] for row in rows], pages.addresses[rows])
+            staging.pack(names, [parents[row] for row in rows], pages, rows)
         worker.connection.write(names, staging.values[: len(rows)], _ttl_s(meta))
         with self._lock:
             self._count("written", len(rows))
@@ -168,7 +195,7 @@ class RemoteStore:
         """Deletes this identity's blocks whose namespace has these bits under `mask`, after the puts so far.
 
         With `prefix`, a path from the root, only its last block goes, with all that follow it; and then,
-        from the end, those of its blocks that nothing else hangs from.
+        from the end, those of its blocks that no other path goes through. Side chains go with their blocks.
         """
         if prefix is not None and not len(prefix):
             return Transfer()

@@ -14,7 +14,7 @@ from typing import Any
 
 import glide_sync as glide
 
-from radixkv.store.disk import Buffer
+from radixkv.store.memory import Buffer
 from radixkv.store.remote.server import ServerError, ServerFull
 from radixkv.store.remote.values import HEADER, MAGIC, doomed_by, id_of
 

@@ -2,17 +2,21 @@
 
 import struct
 from collections import defaultdict
+from collections.abc import Sequence
 
 import numpy as np
 import xxhash
-from numpy.typing import NDArray
 
+from radixkv.store import native
 from radixkv.store.calls import Calls
-from radixkv.store.disk import Buffer
-from radixkv.store.types import Keys
+from radixkv.store.memory import Buffer, ChecksumTable, SpanTable
+from radixkv.store.types import Keys, Pages
 
 MAGIC = b"radixkv\x01"
+_MAGIC_WORD = int.from_bytes(MAGIC, "little")
 HEADER = struct.Struct("<8sQQ")  # magic, parent id, checksum
+# Every piece of a side chain has for its parent the id of the block that the chain hangs from, XOR this.
+_SIDE_CHAIN = int.from_bytes(b"sidechn\x01", "little")
 _CHECKED_BYTES = 16  # of the header
 _NAME_BYTES = len("radixkv:1:") + 32 + 1 + 16 + 1 + 32
 _LINE_BYTES = 64
@@ -42,25 +46,37 @@ def id_of(name: bytes) -> int:
     return int.from_bytes(bytes.fromhex(name[-32:-16].decode()), "little")
 
 
+def parents_of(keys: Keys, parent: int) -> list[int]:
+    """What the headers say of a path from the root, or of a side chain that hangs from `parent`."""
+    return [int(parent) ^ _SIDE_CHAIN] * len(keys) if parent else [0, *keys[:-1, 0].tolist()]
+
+
 def doomed_by(prefix: list[int], parents: dict[int, int | None]) -> list[int]:
     """Of the blocks in `parents`, those that go with a prefix.
 
     A block that no longer hangs from the root goes too: the server may have evicted the link that
-    tied it to the prefix, and a later put would restore that link.
+    tied it to the prefix, and a later put would restore that link. A side chain stays if and only if
+    its block does, and is no reason for that block to stay.
     """
     children = defaultdict(list)
     for id_, parent in parents.items():
         children[parent].append(id_)
-    kept, reached = set(), [0]
-    while reached:
-        found = [id_ for id_ in children.pop(reached.pop(), []) if id_ != prefix[-1]]
-        kept.update(found)
-        reached += found
+
+    def reach(starts: list[int], link: int) -> set[int]:
+        reached: set[int] = set()
+        while starts:
+            found = [id_ for id_ in children.pop(starts.pop() ^ link, []) if id_ != prefix[-1]]
+            reached.update(found)
+            starts += found
+        return reached
+
+    kept = reach([0], 0)
     forks = {parents[id_] for id_ in kept.difference(prefix)}
     for id_ in reversed(prefix):
         if id_ in forks and id_ in kept:
             break
         kept.discard(id_)
+    kept |= reach(list(kept), _SIDE_CHAIN)
     return [id_ for id_ in parents if id_ not in kept]
 
 
@@ -73,38 +89,36 @@ class Staging:
 
     def __init__(self, blocks: int, block_bytes: int) -> None:
         self.value_bytes = HEADER.size + block_bytes
-        self._block_bytes = block_bytes
         stride = _BEFORE_BYTES + -(-block_bytes // _LINE_BYTES) * _LINE_BYTES
         self.buffer = Buffer(blocks * stride)
-        self._memory = self.buffer.array.data
-        self._starts = [row * stride + _BEFORE_BYTES - HEADER.size for row in range(blocks)]
-        self.values = [self._memory[start : start + self.value_bytes] for start in self._starts]
+        rows, header = self.buffer.array.reshape(blocks, stride), _BEFORE_BYTES - HEADER.size
+        self.values = [row[header : header + self.value_bytes].data for row in rows]
+        self._names = rows[:, header - _NAME_BYTES : header].view(f"S{_NAME_BYTES}")[:, 0]
+        self._magics, self._parents, self._stored = rows[:, header:_BEFORE_BYTES].view(np.uint64).T
+        payloads = self.buffer.address + np.arange(blocks) * stride + _BEFORE_BYTES
+        self._payloads: list[int] = payloads.tolist()
+        self._spans = SpanTable(Pages(payloads.astype(np.uint64)[:, None], block_bytes))
+        bounds, names = self._spans.bounds, payloads - HEADER.size - _NAME_BYTES
+        self._checksums = ChecksumTable(names, _NAME_BYTES + _CHECKED_BYTES, bounds[:-1], bounds[1:])
 
-    def pack(self, names: list[bytes], parents: list[int], spans: NDArray[np.uint64]) -> None:
-        for value, parent in zip(self.values, parents, strict=False):
-            HEADER.pack_into(value, 0, MAGIC, parent, 0)
-        for value, checksum in zip(self.values, self._move(names, spans, inwards=True), strict=False):
-            struct.pack_into("<Q", value, _CHECKED_BYTES, checksum)
+    def pack(self, names: list[bytes], parents: list[int], pages: SpanTable, rows: Sequence[int]) -> None:
+        """Makes the leading values from these rows of the pages."""
+        count = len(names)
+        self._magics[:count], self._parents[:count] = _MAGIC_WORD, np.array(parents, np.uint64)
+        self._move(native.GATHER, names, pages, rows)
+        self._stored[:count] = self._checksums.results[:count]
 
-    def unpack(self, names: list[bytes], spans: NDArray[np.uint64]) -> list[bool]:
-        """Copies the blocks to their pages, and says which of them are sound."""
-        headers = map(HEADER.unpack_from, self.values)
-        return [
-            (magic, stored) == (MAGIC, found)
-            for found, (magic, _, stored) in zip(
-                self._move(names, spans, inwards=False), headers, strict=False
-            )
-        ]
+    def unpack(self, names: list[bytes], pages: SpanTable, rows: Sequence[int]) -> int:
+        """Copies the leading values to these rows of the pages, and returns how many in a row are sound."""
+        count = len(names)
+        self._move(native.SCATTER, names, pages, rows)
+        sound = (self._magics[:count] == _MAGIC_WORD) & (self._stored == self._checksums.results)[:count]
+        return (sound.tobytes() + b"\0").find(0)
 
-    def _move(self, names: list[bytes], spans: NDArray[np.uint64], *, inwards: bool) -> list[int]:
-        calls, span_bytes = Calls("memory"), self._block_bytes // spans.shape[1]
-        for name, start, block in zip(names, self._starts, spans.tolist(), strict=False):
-            self._memory[start - _NAME_BYTES : start] = name
-            value = self.buffer.address + start
-            for part, span in enumerate(block):
-                staged = value + HEADER.size + part * span_bytes
-                calls.copy(*((staged, span) if inwards else (span, staged)), span_bytes)
-            calls.checksum(
-                value - _NAME_BYTES, _NAME_BYTES + _CHECKED_BYTES, [value + HEADER.size], self._block_bytes
-            )
-        return calls.run()
+    def _move(self, function: int, names: list[bytes], pages: SpanTable, rows: Sequence[int]) -> None:
+        self._names[: len(names)] = names
+        calls, bound = Calls("memory"), pages.bounds.item
+        for place, row in enumerate(rows):  # block by block, so that the second pass finds it in the cache
+            calls.add(function, bound(row), bound(row + 1), self._payloads[place])
+            self._checksums.compute(calls, place, place + 1)
+        calls.run()
