@@ -63,6 +63,7 @@ _PROD = {
         "enable-page-major-kv-layout enable-unified-memory enable-kv-cache-sharding",
     ),
     **_because("it keeps KV outside the cache's tree", "enable-streaming-session enable-mis"),
+    **_because("a client's hash could name another image's KV", "trust-mm-content-hashes"),
     **_because("diffusion language models are not supported", "dllm-algorithm"),
 }
 _DISAGGREGATED = _because(

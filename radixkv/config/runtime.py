@@ -1,5 +1,6 @@
 """What the launcher hands to every process of one server."""
 
+import hashlib
 import json
 import os
 from collections.abc import Mapping
@@ -33,6 +34,23 @@ def settings() -> Settings:
 def flags() -> dict[str, JsonValue]:
     """SGLang's flags, by their canonical names."""
     return dict(json.loads((folder() / "flags.json").read_bytes())["flags"])
+
+
+def shared_digest() -> bytes:
+    """A digest of the settings on which all nodes of a replica must agree, or their caches would diverge.
+
+    Addresses, folders, API keys and logs may differ from node to node.
+    """
+    cache = settings().kv_cache
+    shared = {"mode", "tiers", "share", "block_size", "eviction", "restore", "gpu", "host_memory", "secret"}
+    parts: list[object] = [cache.model_dump_json(include=shared), settings().pins.budget]
+    if "nvme" in cache.tiers:
+        parts.append(cache.nvme.model_dump_json(exclude={"path"}))
+    if cache.remote and "remote" in cache.tiers:
+        parts.append(cache.remote.timeout_s)
+    spaces = settings().namespaces
+    parts.append({name: spaces[name].model_dump(mode="json", exclude={"api_keys"}) for name in spaces})
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).digest()
 
 
 def refusal(reason: str) -> RuntimeError:

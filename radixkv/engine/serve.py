@@ -6,6 +6,7 @@ import sys
 import radixkv_patches
 
 from radixkv.config import roles, runtime
+from radixkv.config.parallel import Parallelism
 from radixkv.semantic import EmbedderError
 
 
@@ -22,6 +23,15 @@ def main(flags: list[str]) -> None:
         raise runtime.refusal(str(error)) from error
     server_args = prepare_server_args(flags)
 
+    if not Parallelism.of(runtime.flags()).is_follower:
+        _install_http_layer()
+    try:
+        run_server(server_args)
+    finally:
+        kill_process_tree(os.getpid(), include_parent=False)
+
+
+def _install_http_layer() -> None:
     from radixkv.engine.http.install import install
 
     try:
@@ -35,7 +45,3 @@ def main(flags: list[str]) -> None:
         from radixkv.engine.http import pairing
 
         pairing.install(app, runtime.settings())
-    try:
-        run_server(server_args)
-    finally:
-        kill_process_tree(os.getpid(), include_parent=False)
