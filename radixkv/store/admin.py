@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from radixkv.store import folder as files
 from radixkv.store import layout
-from radixkv.store.disk import Device, IoPlan
+from radixkv.store.device import Device, IoPlan
 from radixkv.store.folder import File
 from radixkv.store.layout import Manifest
 from radixkv.store.memory import Buffer

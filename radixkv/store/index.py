@@ -15,7 +15,9 @@ from radixkv.store.layout import RECORD
 from radixkv.store.types import Ids, Keys, Slots
 
 FREE, PENDING, VALID, STUCK = range(4)  # STUCK: valid, but hidden while a read of it hangs
-CLEAN, LEFT_OVER, DOOMED = range(3)  # whether a slot may hold a deleted block; DOOMED: a scrub waits for it
+CLEAN, LEFT_OVER, PENDING_ERASE = range(
+    3
+)  # whether a slot may hold a deleted block; PENDING_ERASE: a scrub waits for it
 ABSENT = -1
 NO_SLOTS = np.empty(0, np.intp)
 NO_IDS = np.empty(0, np.uint64)

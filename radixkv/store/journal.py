@@ -1,6 +1,6 @@
 """What the disk owes the index: erased records, changed expiries, and the bytes of deleted blocks.
 
-Only the keeper's thread does this I/O. It counts as a user of each slot that it touches, so that
+Only the housekeeper's thread does this I/O. It counts as a user of each slot that it touches, so that
 no write of a new block can be overtaken by it.
 """
 
@@ -12,8 +12,8 @@ import numpy as np
 
 from radixkv.store import layout
 from radixkv.store.calls import Calls
-from radixkv.store.disk import write_records
-from radixkv.store.index import CLEAN, DOOMED, FREE, LEFT_OVER, NO_SLOTS, PENDING, VALID
+from radixkv.store.device import write_records
+from radixkv.store.index import CLEAN, FREE, LEFT_OVER, NO_SLOTS, PENDING, PENDING_ERASE, VALID
 from radixkv.store.queue import MAX_BATCH_BLOCKS, Queue
 from radixkv.store.transfer import Promise
 from radixkv.store.types import Slots
@@ -125,16 +125,16 @@ class Journal:
                 return
             if not self._serving:
                 self._serving, self._asked, self._again = self._asked, [], False
-                index.residues[index.residues == LEFT_OVER] = DOOMED
-        for part in self._parts(np.flatnonzero(index.residues == DOOMED)):
+                index.residues[index.residues == LEFT_OVER] = PENDING_ERASE
+        for part in self._parts(np.flatnonzero(index.residues == PENDING_ERASE)):
             with queue.lock:
-                self._hold(part[self._idle(part) & (index.residues[part] == DOOMED)])
+                self._hold(part[self._idle(part) & (index.residues[part] == PENDING_ERASE)])
             with self._releasing() as held:
                 self._write(held, None)
                 queue.device.erase(self._folder.manifest, self._folder.existing_segment, held, self._beat)
                 with queue.lock:
                     index.residues[self.held] = CLEAN
-        busy = np.flatnonzero(index.residues == DOOMED)
+        busy = np.flatnonzero(index.residues == PENDING_ERASE)
         if len(busy):
             if index.barred[busy].any():
                 with queue.lock:

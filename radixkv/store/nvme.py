@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from radixkv.store import layout
-from radixkv.store.disk import IoPlan
+from radixkv.store.device import IoPlan
 from radixkv.store.folder import Folder, read_records, segment_numbers
 from radixkv.store.health import Health, Timing
+from radixkv.store.housekeeper import Housekeeper
 from radixkv.store.index import ABSENT, LEFT_OVER, PENDING, VALID, Index
-from radixkv.store.keeper import Keeper
 from radixkv.store.queue import Queue
 from radixkv.store.transfer import Job, Transfer
 from radixkv.store.types import Ids, Keys, Meta, Pages, Slots, StoreError, StoreUnusable
@@ -56,7 +56,7 @@ class NvmeStore:
                 self._queue = Queue(self._folder, self._index, self._health, timing)
                 undo.callback(self._queue.stop)
                 self._queue.stale += stale
-                self._keeper = Keeper(self._queue)
+                self._housekeeper = Housekeeper(self._queue)
                 undo.pop_all()
         except (OSError, StoreUnusable) as error:
             cause = getattr(error, "strerror", None) or error
@@ -206,7 +206,7 @@ class NvmeStore:
         If the disk fails or hangs the transfer ends with "io", and the store keeps trying.
         """
         with self._queue.lock:
-            return Transfer(0, "unavailable") if self._queue.closed else self._keeper.start_scrub()
+            return Transfer(0, "unavailable") if self._queue.closed else self._housekeeper.start_scrub()
 
     def runs(self) -> Iterator[tuple[int, Ids]]:
         """Every written block, as (parent id or 0, chain of ids), oldest first."""
@@ -222,9 +222,9 @@ class NvmeStore:
         with self._queue.lock:
             if self._queue.closed:
                 raise StoreError(f"the store in {self.path} is closed")
-            self._keeper.start_generation()
-            if not self._keeper.wait_for_generation(self._queue.timing.hang_s):
-                cause = self._keeper.last_error or "the disk does not answer"
+            self._housekeeper.start_generation()
+            if not self._housekeeper.wait_for_generation(self._queue.timing.hang_s):
+                cause = self._housekeeper.last_error or "the disk does not answer"
                 raise StoreError(f"cannot record that the store in {self.path} was cleared: {cause}")
 
     def set_enabled(self, on: bool) -> None:
@@ -259,7 +259,7 @@ class NvmeStore:
     def check(self) -> None:
         """Raises AssertionError if the store's bookkeeping is inconsistent."""
         with self._queue.lock:
-            self._queue.check(self._keeper.journal.held)
+            self._queue.check(self._housekeeper.journal.held)
 
     def close(self, timeout_s: float = 10.0) -> None:
         """Finishes what writes it can within the limit, and releases the folder."""
@@ -273,5 +273,5 @@ class NvmeStore:
             job.wait(deadline_s - time.monotonic())
         for job in queue.stop():
             job.wait(deadline_s - time.monotonic())
-        self._keeper.stop(deadline_s - time.monotonic())
+        self._housekeeper.stop(deadline_s - time.monotonic())
         self._folder.unlock()

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from radixkv.store import layout
 from radixkv.store.calls import CallLimit, Calls
-from radixkv.store.disk import Device, write_records
+from radixkv.store.device import Device, write_records
 from radixkv.store.folder import Folder
 from radixkv.store.health import Health, Timing
 from radixkv.store.index import CLEAN, PENDING, STUCK, VALID, Index

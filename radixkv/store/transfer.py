@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from radixkv.store.disk import IoPlan
+from radixkv.store.device import IoPlan
 from radixkv.store.health import Stopwatch
 from radixkv.store.layout import RECORD
 from radixkv.store.types import Slots

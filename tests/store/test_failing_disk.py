@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from radixkv.store import StoreError, health, queue
-from radixkv.store.disk import Device
+from radixkv.store.device import Device
 from radixkv.store.transfer import Job
 from tests.store.blocks import (
     chain,

@@ -131,7 +131,7 @@ class Store(RuleBasedStateMachine):
                 transfer.cancel()
             for transfer in transfers:
                 outcome(transfer)
-        outcome(self.store.scrub())  # the keeper may have met the fault, and has then dealt with it
+        outcome(self.store.scrub())  # the housekeeper may have met the fault, and has then dealt with it
         until(lambda: self.store.writable)
         for key in np.concatenate(CHAINS) if fault == "flip" else []:
             outcome(start_get(self.store, key[None]))

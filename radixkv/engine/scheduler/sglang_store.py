@@ -13,15 +13,15 @@ from typing import Any
 
 from radixkv.config.remote import Remote
 from radixkv.store import StoreUnusable
-from radixkv.store.memory import Buffer
 from radixkv.store.health import Timing
+from radixkv.store.memory import Buffer
 from radixkv.store.remote import RemoteStore
-from radixkv.store.remote.server import Server, ServerError, ServerFull
+from radixkv.store.remote.backend import Backend, BackendError, BackendFull
 
 _MAX_RETRY_S = 5.0  # a probe costs a server next to nothing
 _NO_ROOM, _TOO_LONG, _NOT_READY, _NOT_FOUND, _EXISTS = -200, -600, -703, -704, -705  # Mooncake's error codes
-_REHEARSAL_S = 30.0
-_REHEARSAL = """
+_CHECK_TIMEOUT_S = 30.0
+_CHECK_SCRIPT = """
 import json, sys
 from mooncake.store import MooncakeDistributedStore
 sys.exit(MooncakeDistributedStore().setup(*json.load(sys.stdin)))
@@ -30,7 +30,7 @@ sys.exit(MooncakeDistributedStore().setup(*json.load(sys.stdin)))
 
 def open_store(remote: Remote, *, identity: bytes, block_bytes: int) -> RemoteStore:
     """Returns at once, whether or not the server is up. Raises StoreUnusable for what waiting cannot mend."""
-    server: Server
+    server: Backend
     if remote.tls_ca:
         try:
             ssl.create_default_context(cafile=remote.tls_ca)
@@ -81,7 +81,7 @@ class Mooncake:
             MooncakeStoreConfig,
         )
 
-        _rehearse(MooncakeStoreConfig.load_from_extra_config(self._options))
+        _check_connection(MooncakeStoreConfig.load_from_extra_config(self._options))
         # As if alone: the rank is in our names.
         config = HiCacheStorageConfig(
             **dict.fromkeys(("tp_rank", "pp_rank", "attn_cp_rank"), 0),
@@ -95,26 +95,26 @@ class Mooncake:
         return MooncakeStore(config)
 
 
-def _rehearse(config: Any) -> None:
+def _check_connection(config: Any) -> None:
     """Mooncake holds the GIL while it connects, for 90 s if its master is down. So a child tries first."""
     arguments = [config.local_hostname, config.metadata_server, 0, 0, "tcp", "", config.master_server_address]
     with contextlib.suppress(subprocess.TimeoutExpired):
         child = subprocess.run(
-            [sys.executable, "-c", _REHEARSAL],
+            [sys.executable, "-c", _CHECK_SCRIPT],
             input=json.dumps(arguments).encode(),
             capture_output=True,
-            timeout=_REHEARSAL_S,
+            timeout=_CHECK_TIMEOUT_S,
         )
         if not child.returncode:
             return
-    raise ServerError("cannot connect to Mooncake's master")
+    raise BackendError("cannot connect to Mooncake's master")
 
 
 def _checked(code: int, *allowed: int) -> int:
     if code == _NO_ROOM:
-        raise ServerFull("Mooncake has no room")
+        raise BackendFull("Mooncake has no room")
     if code < 0 and code not in allowed:
-        raise ServerError(f"Mooncake's error {code}")
+        raise BackendError(f"Mooncake's error {code}")
     return code
 
 
@@ -152,7 +152,7 @@ class MooncakeConnection:
         self.missing(names)  # asking renews a lease, by which Mooncake evicts
 
     def expire(self, names: list[bytes], ttl_s: float) -> None:
-        raise ServerError("Mooncake has no expiry")
+        raise BackendError("Mooncake has no expiry")
 
     def delete(self, names: list[bytes]) -> None:
         for code in self._client.batch_remove(_text(names), force=True):

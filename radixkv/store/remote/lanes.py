@@ -11,13 +11,13 @@ from collections import deque
 from collections.abc import Callable, Iterator
 
 from radixkv.store.health import Health, Stopwatch, Timing
-from radixkv.store.remote.server import Connection, Server, ServerFull
+from radixkv.store.remote.backend import Backend, BackendFull, Connection
 from radixkv.store.remote.values import Staging
 from radixkv.store.transfer import Promise
 
 WORKERS = {"find": 2, "read": 4, "write": 3, "probe": 1}
 _SLOW_S = 0.2  # after which a probe asks whether the server is still there
-Step = Callable[["Worker"], None]
+Step = Callable[["LaneWorker"], None]
 
 
 class Stopped(Exception):
@@ -56,7 +56,7 @@ class Task(Promise):
             self._failed_row, self.error = row, error
 
 
-class Worker:
+class LaneWorker:
     """What a step may use."""
 
     def __init__(self, lanes: "Lanes", lane: str, staging: Staging) -> None:
@@ -87,7 +87,7 @@ class Worker:
             with contextlib.suppress(Exception):
                 connection.close()
 
-    def go_on(self) -> None:
+    def checkpoint(self) -> None:
         """Between the calls of one step: gives the next its own time limit."""
         if self.task is None or self.task.stopped:
             raise Stopped
@@ -96,7 +96,7 @@ class Worker:
     @contextlib.contextmanager
     def at_pages(self, task: Task) -> Iterator[None]:
         with self._lanes.lock:
-            self.go_on()
+            self.checkpoint()
             task.touching += 1
         try:
             yield
@@ -107,7 +107,7 @@ class Worker:
 
 
 class Lanes:
-    def __init__(self, server: Server, timing: Timing, staging: Callable[[], Staging]) -> None:
+    def __init__(self, server: Backend, timing: Timing, staging: Callable[[], Staging]) -> None:
         self.lock = threading.Lock()
         self.server, self.timing = server, timing
         self.health = Health(f"Remote store {server.name}", "server", timing)
@@ -115,7 +115,7 @@ class Lanes:
         self.closed = False
         self.outages = 0
         self.workers = [
-            Worker(self, lane, staging()) for lane, count in WORKERS.items() for _ in range(count)
+            LaneWorker(self, lane, staging()) for lane, count in WORKERS.items() for _ in range(count)
         ]
         self._work = {lane: threading.Condition(self.lock) for lane in WORKERS}
         self._ended = threading.Event()
@@ -189,7 +189,7 @@ class Lanes:
                 break
         return None
 
-    def _serve(self, worker: Worker) -> None:
+    def _serve(self, worker: LaneWorker) -> None:
         while True:
             with self.lock:
                 while not self.closed and (found := self._next(worker.lane)) is None:
@@ -204,7 +204,7 @@ class Lanes:
                 step(worker)
             except Stopped:
                 pass
-            except ServerFull as error:
+            except BackendFull as error:
                 failure = ("full", str(error))
             except Exception as error:  # whatever went wrong, the worker and the pages must come back
                 failure = ("io", str(error) or repr(error))
@@ -242,10 +242,10 @@ class Lanes:
         if not self.tasks["probe"]:
             self.submit(Task(self, "probe"), self._probe)
 
-    def _probe(self, worker: Worker) -> None:
+    def _probe(self, worker: LaneWorker) -> None:
         worker.connection.ping()
         with self.lock:
-            worker.go_on()
+            worker.checkpoint()
             for kind, breaker in self.health.breakers.items():
                 if breaker.due:
                     self.outages += kind == "read"

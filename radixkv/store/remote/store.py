@@ -7,8 +7,8 @@ import numpy as np
 
 from radixkv.store.health import Timing
 from radixkv.store.memory import SpanTable
-from radixkv.store.remote.lanes import Lanes, Task, Worker
-from radixkv.store.remote.server import Server
+from radixkv.store.remote.backend import Backend
+from radixkv.store.remote.lanes import Lanes, LaneWorker, Task
 from radixkv.store.remote.values import Names, Staging, parents_of
 from radixkv.store.transfer import Transfer
 from radixkv.store.types import Keys, Meta, Pages
@@ -22,7 +22,7 @@ _NAMES_PER_CALL = 2048
 class RemoteStore:
     """Only `close` waits. Transfers mean what they do for NVMe, and a server that is down makes them fail."""
 
-    def __init__(self, server: Server, *, identity: bytes, block_bytes: int, timing: Timing) -> None:
+    def __init__(self, server: Backend, *, identity: bytes, block_bytes: int, timing: Timing) -> None:
         self.block_bytes = block_bytes
         self._names = Names(identity)
         self._batch_blocks = max(1, min(MAX_BATCH_BLOCKS, BATCH_BYTES // block_bytes))
@@ -48,7 +48,7 @@ class RemoteStore:
             self._lanes.submit(task, partial(self._find, task, keys.copy(), namespace))
         return task
 
-    def _find(self, task: Task, keys: Keys, namespace: int, worker: Worker) -> None:
+    def _find(self, task: Task, keys: Keys, namespace: int, worker: LaneWorker) -> None:
         start, count = 0, _FIRST_LOOKUP_BLOCKS
         while start < len(keys):
             names = self._names.of(keys[start : start + count], namespace)
@@ -58,7 +58,7 @@ class RemoteStore:
             if found < len(names):
                 return
             start, count = start + found, _NAMES_PER_CALL
-            worker.go_on()
+            worker.checkpoint()
 
     def holds(self, keys: Keys, namespace: int) -> Transfer:
         """`present` says which of these unrelated blocks the server has. If it fails, the rest are False."""
@@ -71,13 +71,13 @@ class RemoteStore:
                 self._lanes.stop(task, "unavailable")
         return task
 
-    def _holds(self, task: Task, keys: Keys, namespace: int, worker: Worker) -> None:
+    def _holds(self, task: Task, keys: Keys, namespace: int, worker: LaneWorker) -> None:
         for start in range(0, len(keys), _NAMES_PER_CALL):
             names = self._names.of(keys[start : start + _NAMES_PER_CALL], namespace)
             present = np.ones(len(names), np.bool_)
             present[worker.connection.missing(names)] = False
             with self._lock:
-                worker.go_on()
+                worker.checkpoint()
                 task.present[start : start + len(names)] = present
                 task.succeed(start, start + len(names))
 
@@ -93,7 +93,7 @@ class RemoteStore:
         return task
 
     def _read(
-        self, task: Task, keys: Keys, pages: SpanTable, namespace: int, start: int, worker: Worker
+        self, task: Task, keys: Keys, pages: SpanTable, namespace: int, start: int, worker: LaneWorker
     ) -> None:
         rows, staging = slice(start, start + self._batch_blocks), worker.staging
         names = self._names.of(keys[rows], namespace)
@@ -115,7 +115,7 @@ class RemoteStore:
         # The tail is about to be recomputed. Dropping it lets one put heal any amount of damage.
         for first in range(start + good, len(keys), _NAMES_PER_CALL):
             worker.connection.delete(self._names.of(keys[first : first + _NAMES_PER_CALL], namespace))
-            worker.go_on()
+            worker.checkpoint()
 
     def _count(self, verb: str, blocks: int) -> None:
         self._health.counters[f"{verb}_blocks"] += blocks
@@ -140,7 +140,7 @@ class RemoteStore:
             self._health.counters["refused_blocks"] += len(keys)
             return Transfer(0, "unavailable")
 
-    def _plan(self, task: Task, keys: Keys, pages: SpanTable, meta: Meta, worker: Worker) -> None:
+    def _plan(self, task: Task, keys: Keys, pages: SpanTable, meta: Meta, worker: LaneWorker) -> None:
         names, wanted = self._names.of(keys, meta.namespace), []
         for start in range(0, len(names), _NAMES_PER_CALL):
             part = names[start : start + _NAMES_PER_CALL]
@@ -149,7 +149,7 @@ class RemoteStore:
             if (ttl_s := _ttl_s(meta)) is not None and len(missing) < len(part):
                 gone = set(missing)
                 worker.connection.expire([name for row, name in enumerate(part) if row not in gone], ttl_s)
-            worker.go_on()
+            worker.checkpoint()
         parents = parents_of(keys, meta.parent)
         with self._lock:
             for other in self._lanes.tasks["write"]:
@@ -158,7 +158,7 @@ class RemoteStore:
             task.claimed = {names[row] for row in wanted}
             for before, row in zip([-1, *wanted], [*wanted, len(names)], strict=True):
                 task.succeed(before + 1, row)
-            worker.go_on()
+            worker.checkpoint()
             write, step = partial(self._write, task, names, parents, pages, meta), self._batch_blocks
             task.last = partial(self._touch, names)
             self._lanes.submit(
@@ -173,7 +173,7 @@ class RemoteStore:
         pages: SpanTable,
         meta: Meta,
         rows: list[int],
-        worker: Worker,
+        worker: LaneWorker,
     ) -> None:
         names, staging = [path[row] for row in rows], worker.staging
         with worker.at_pages(task):
@@ -184,12 +184,12 @@ class RemoteStore:
             for row in rows:
                 task.succeed(row, row + 1)
 
-    def _touch(self, names: list[bytes], worker: Worker) -> None:
+    def _touch(self, names: list[bytes], worker: LaneWorker) -> None:
         """From the end, so that under the server's LRU no block is older than one that needs it."""
         names = names[::-1]
         for start in range(0, len(names), _NAMES_PER_CALL):
             worker.connection.touch(names[start : start + _NAMES_PER_CALL])
-            worker.go_on()
+            worker.checkpoint()
 
     def purge(self, namespace: int = 0, mask: int = 0, prefix: Keys | None = None) -> Transfer:
         """Deletes this identity's blocks whose namespace has these bits under `mask`, after the puts so far.
@@ -205,9 +205,9 @@ class RemoteStore:
             self._lanes.submit(task, partial(self._purge, self._names.pattern(namespace, mask), ids))
         return task
 
-    def _purge(self, pattern: str, prefix: list[int] | None, worker: Worker) -> None:
+    def _purge(self, pattern: str, prefix: list[int] | None, worker: LaneWorker) -> None:
         for _ in worker.connection.purge(pattern, prefix):
-            worker.go_on()
+            worker.checkpoint()
 
     def set_enabled(self, on: bool) -> None:
         """While off, the store misses and refuses, and can still purge."""

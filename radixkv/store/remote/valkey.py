@@ -15,8 +15,8 @@ from typing import Any
 import glide_sync as glide
 
 from radixkv.store.memory import Buffer
-from radixkv.store.remote.server import ServerError, ServerFull
-from radixkv.store.remote.values import HEADER, MAGIC, doomed_by, id_of
+from radixkv.store.remote.backend import BackendError, BackendFull
+from radixkv.store.remote.values import HEADER, MAGIC, id_of, purged_with
 
 _SCAN_NAMES = 1000
 
@@ -62,7 +62,7 @@ class Valkey:
         single = replace(self, cluster=False)
         with contextlib.suppress(glide.GlideError), contextlib.closing(single.client()) as node:
             if b"cluster_enabled:0" in node.info([glide.InfoSection.CLUSTER]):
-                raise ServerError("the server is not part of a cluster; remove 'cluster: true'")
+                raise BackendError("the server is not part of a cluster; remove 'cluster: true'")
 
     def client(self) -> Any:
         glide.Logger.init(glide.LogLevel.OFF)  # it would print each attempt; the store says it once
@@ -92,7 +92,7 @@ class Valkey:
             cause = " ".join("".join(c if c.isprintable() else " " for c in cause).split())[:300]
             if "Moved" in cause or "CrossSlot" in cause:
                 cause = "the server is part of a cluster; set 'cluster: true'"
-            raise (ServerFull if "OOM" in cause else ServerError)(cause) from None
+            raise (BackendFull if "OOM" in cause else BackendError)(cause) from None
 
 
 class ValkeyConnection:
@@ -127,7 +127,7 @@ class ValkeyConnection:
     def read(self, names: list[bytes], values: list[memoryview]) -> list[int | None]:
         try:
             return [size and int(size) for size in self._call("mget", names, values)]
-        except ServerError as error:
+        except BackendError as error:
             if "buffer" not in str(error):
                 raise
         # One value is too long, which fails the whole call.
@@ -171,7 +171,7 @@ class ValkeyConnection:
                 yield None
             return
         # Reading the headers must not make every block look used. Servers before 7.2 lack this.
-        with contextlib.suppress(ServerError):
+        with contextlib.suppress(BackendError):
             route = [glide.AllPrimaries()] if self._server.cluster else []
             self._call("custom_command", ["CLIENT", "NO-TOUCH", "ON"], *route)
         parents: dict[int, int | None] = {}
@@ -183,7 +183,7 @@ class ValkeyConnection:
                 found[id_ := id_of(name)] = name
                 parents[id_] = HEADER.unpack(header)[1] if sound else None
             yield None
-        doomed = [found[id_] for id_ in doomed_by(prefix, parents)]
+        doomed = [found[id_] for id_ in purged_with(prefix, parents)]
         for start in range(0, len(doomed), _SCAN_NAMES):
             self.delete(doomed[start : start + _SCAN_NAMES])
             yield None

@@ -51,7 +51,7 @@ def parents_of(keys: Keys, parent: int) -> list[int]:
     return [int(parent) ^ _SIDE_CHAIN] * len(keys) if parent else [0, *keys[:-1, 0].tolist()]
 
 
-def doomed_by(prefix: list[int], parents: dict[int, int | None]) -> list[int]:
+def purged_with(prefix: list[int], parents: dict[int, int | None]) -> list[int]:
     """Of the blocks in `parents`, those that go with a prefix.
 
     A block that no longer hangs from the root goes too: the server may have evicted the link that

@@ -12,7 +12,7 @@ from radixkv.store.watchdog import Watchdog
 _SCRUB_POLL_S = 0.02
 
 
-class Keeper:
+class Housekeeper:
     def __init__(self, queue: Queue) -> None:
         self._queue, self._folder, self._index, self._health = queue, queue.folder, queue.index, queue.health
         self._saved = threading.Condition(queue.lock)
@@ -24,7 +24,7 @@ class Keeper:
         self._bar_blocked_segments()
         self.journal = Journal(queue, self._beat)
         self._watchdog = Watchdog(queue, self._on_fault)
-        self._thread = threading.Thread(target=self._keep, name="radixkv-keeper", daemon=True)
+        self._thread = threading.Thread(target=self._keep, name="radixkv-housekeeper", daemon=True)
         self._thread.start()
 
     def start_generation(self) -> None:
