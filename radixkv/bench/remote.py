@@ -18,7 +18,7 @@ import click
 from radixkv.bench.store import BLOCK_BYTES, OURS, busy_interpreter
 
 if TYPE_CHECKING:
-    from radixkv.bench.store_contenders import Pool
+    from radixkv.bench.store.contenders import BenchPool
     from radixkv.harness.remote_server import RemoteServer
     from radixkv.store.remote import RemoteStore
 
@@ -35,8 +35,8 @@ def _cpu_s(server: "RemoteServer") -> float:
     return sum(os.times()[:4]) + sum(psutil.Process(server.processes[0].pid).cpu_times()[:2])
 
 
-def _ours(server: "RemoteServer", store: "RemoteStore", pool: "Pool", busy_gil: bool) -> Figures:
-    from radixkv.bench.store_contenders import finish, page_first, random_keys
+def _ours(server: "RemoteServer", store: "RemoteStore", pool: "BenchPool", busy_gil: bool) -> Figures:
+    from radixkv.bench.store.contenders import finish, page_first, random_keys
     from radixkv.store import Meta, Pages
 
     keys = random_keys(pool.blocks)
@@ -63,7 +63,7 @@ def _ours(server: "RemoteServer", store: "RemoteStore", pool: "Pool", busy_gil: 
     }
 
 
-def _tool(server: "RemoteServer", pool: "Pool", clients: int | None) -> Figures:
+def _tool(server: "RemoteServer", pool: "BenchPool", clients: int | None) -> Figures:
     """With `clients`, it writes as many new keys as we do, and reads from as many."""
     from radixkv.harness.remote_server import program
 
@@ -91,11 +91,11 @@ def _tool(server: "RemoteServer", pool: "Pool", clients: int | None) -> Figures:
 def measure(
     server: "RemoteServer", block_bytes: int, size_bytes: int, rounds: int, busy_gil: bool
 ) -> dict[str, Any]:
-    from radixkv.bench.store_contenders import Pool
+    from radixkv.bench.store.contenders import BenchPool
     from radixkv.config.remote import Remote
     from radixkv.engine.scheduler.sglang_store import open_store
 
-    pool = Pool(max(1, size_bytes // block_bytes), block_bytes)
+    pool = BenchPool(max(1, size_bytes // block_bytes), block_bytes)
     remote = Remote.model_validate(server.settings | {"timeout-s": 60})
     with contextlib.closing(open_store(remote, identity=b"bench", block_bytes=block_bytes)) as store:
         tools = {f"tool, {clients} at once": partial(_tool, server, pool, clients) for clients in CLIENTS}

@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from radixkv.bench.store_contenders import Contender, Moves, Pool
+from radixkv.bench.store.contenders import Contender, Moves, BenchPool
 
 PAGE_TOKENS = 16
 THREADS = 8  # for the peers that can be tuned; as many as one of our reads uses
 
 
-def _host_pool(memory: Any, pool: Pool) -> Any:
+def _host_pool(memory: Any, pool: BenchPool) -> Any:
     """SGLang's page_first host pool over our memory. Its constructor would want a model."""
     import torch
     from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
@@ -42,7 +42,7 @@ def _host_pool(memory: Any, pool: Pool) -> Any:
 
 
 @contextlib.contextmanager
-def sglang(folder: Path, pool: Pool, *, backend: str, **extra: Any) -> Iterator[Moves]:
+def sglang(folder: Path, pool: BenchPool, *, backend: str, **extra: Any) -> Iterator[Moves]:
     import torch
     from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig
     from sglang.srt.mem_cache.storage.backend_factory import StorageBackendFactory
@@ -93,7 +93,7 @@ def _lmcache(module: str) -> Any:
 
 
 @contextlib.contextmanager
-def lmcache_disk(folder: Path, pool: Pool) -> Iterator[Moves]:
+def lmcache_disk(folder: Path, pool: BenchPool) -> Iterator[Moves]:
     """LocalDiskBackend, with O_DIRECT on. Its blocks are contiguous in memory."""
     backend = _lmcache("inprocess.v1.storage_backend.local_disk_backend")
     import torch
@@ -138,7 +138,7 @@ def lmcache_disk(folder: Path, pool: Pool) -> Iterator[Moves]:
 
 
 @contextlib.contextmanager
-def lmcache_native(folder: Path, pool: Pool) -> Iterator[Moves]:
+def lmcache_native(folder: Path, pool: BenchPool) -> Iterator[Moves]:
     """The C++ client behind its `fs_native` adapter, with O_DIRECT on and its default 256 readers."""
     client = _lmcache("lmcache_fs").LMCacheFSClient(str(folder), THREADS, "", True, 0, 256, 0)
     keys = [f"bench@00000000@0@{block:064x}" for block in range(pool.blocks)]

@@ -13,7 +13,7 @@ import numpy as np
 import psutil
 
 from radixkv.bench.store import flush_files
-from radixkv.bench.store_contenders import REQUEST_BLOCKS, finish, page_first, random_keys
+from radixkv.bench.store.contenders import REQUEST_BLOCKS, finish, page_first, random_keys
 from radixkv.policy import BlockTree, History
 from radixkv.store import Meta, NvmeStore, layout, size_for
 from radixkv.store.folder import write_manifest

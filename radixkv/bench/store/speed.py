@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 if TYPE_CHECKING:
-    from radixkv.bench.store_contenders import Contender, Pool
+    from radixkv.bench.store.contenders import Contender, BenchPool
 
 # 16 tokens of 16-bit KV: layers x KV heads x head size, for K and V.
 BLOCK_BYTES = {"smollm2": 16 * 2 * 2 * 30 * 3 * 64, "8b": 16 * 2 * 2 * 32 * 8 * 128}
@@ -78,7 +78,7 @@ def busy_interpreter() -> Iterator[None]:
         thread.join()
 
 
-def _trial(contender: "Contender", pool: "Pool", parent: Path, busy_gil: bool) -> dict[str, float]:
+def _trial(contender: "Contender", pool: "BenchPool", parent: Path, busy_gil: bool) -> dict[str, float]:
     figures = {}
     with scratch_folder(parent, pool.size_bytes) as folder, contender(folder, pool) as (write, read):
         sync_file_system(folder)
@@ -104,9 +104,9 @@ def _trial(contender: "Contender", pool: "Pool", parent: Path, busy_gil: bool) -
 def measure_speed(
     parent: Path, block_bytes: int, size_bytes: int, rounds: int, limit_s: float, peers: bool, busy_gil: bool
 ) -> dict[str, Any]:
-    from radixkv.bench import store_contenders, store_peers
+    from radixkv.bench.store import contenders as movers, peers as peer_movers
 
-    pool = store_contenders.Pool(max(1, size_bytes // block_bytes), block_bytes)
+    pool = store_contenders.BenchPool(max(1, size_bytes // block_bytes), block_bytes)
     contenders = store_contenders.RAW | {OURS: store_contenders.ours} | (store_peers.PEERS if peers else {})
     trials: dict[str, list[dict[str, float]]] = {name: [] for name in contenders}
     skipped = {}
@@ -208,7 +208,7 @@ def command(
     as_json: bool,
 ) -> None:
     """Time the NVMe store beside the raw disk and other caches' disk backends."""
-    from radixkv.bench.store_index import measure_index
+    from radixkv.bench.store.index import measure_index
 
     report = {}
     for part in only or [*BLOCK_BYTES, "index"]:

@@ -15,7 +15,7 @@ from radixkv.store.memory import Buffer
 
 REQUEST_BLOCKS = 128  # a 2,048-token prefix, and the most that SGLang passes to a backend at once
 Moves = tuple[Callable[[], None], Callable[[], None]]  # write the source; read into the target
-Contender = Callable[[Path, "Pool"], contextlib.AbstractContextManager[Moves]]
+Contender = Callable[[Path, "BenchPool"], contextlib.AbstractContextManager[Moves]]
 
 
 def page_first(address: int, blocks: int, block_bytes: int) -> Pages:
@@ -34,7 +34,7 @@ def finish(transfer: Transfer) -> None:
         raise RuntimeError(f"the store's transfer failed: {transfer.error}")
 
 
-class Pool:
+class BenchPool:
     def __init__(self, blocks: int, block_bytes: int) -> None:
         self.blocks, self.block_bytes, self.size_bytes = blocks, block_bytes, blocks * block_bytes
         self.source, self.target = Buffer(self.size_bytes).array, Buffer(self.size_bytes).array
@@ -50,7 +50,7 @@ class Pool:
 
 
 @contextlib.contextmanager
-def raw(folder: Path, pool: Pool, *, call_mib: int, threads: int) -> Iterator[Moves]:
+def raw(folder: Path, pool: BenchPool, *, call_mib: int, threads: int) -> Iterator[Moves]:
     """Plain direct I/O on one preallocated file: no checksum, no index, no pause between requests."""
     fd = os.open(folder / "raw", os.O_RDWR | os.O_CREAT | os.O_DIRECT, 0o600)
     step = call_mib << 20
@@ -79,7 +79,7 @@ RAW: dict[str, Contender] = {
 
 
 @contextlib.contextmanager
-def ours(folder: Path, pool: Pool) -> Iterator[Moves]:
+def ours(folder: Path, pool: BenchPool) -> Iterator[Moves]:
     size_bytes = size_for(pool.blocks, pool.block_bytes)
     store = NvmeStore(folder, identity=b"bench", block_bytes=pool.block_bytes, size_bytes=size_bytes)
     keys = random_keys(pool.blocks)
