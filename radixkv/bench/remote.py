@@ -4,18 +4,17 @@ import contextlib
 import csv
 import json
 import os
-import statistics
 import subprocess
 import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, TypedDict
 
 import click
 
-from radixkv.bench.store import BLOCK_BYTES, OURS, busy_interpreter
+from radixkv.bench.store.common import BLOCK_BYTES, OURS, Figures, Trials, busy_interpreter, summarise
 
 if TYPE_CHECKING:
     from radixkv.bench.store.contenders import BenchPool
@@ -25,7 +24,13 @@ if TYPE_CHECKING:
 CLIENTS = (1, 4, 16)
 DEFAULTS = "tool's defaults: one key"
 READS = 2  # of each written copy
-Figures = dict[str, float]
+
+
+class RemoteReport(TypedDict):
+    block_bytes: int
+    blocks: int
+    results: dict[str, Figures]
+    trials: Trials
 
 
 def _cpu_s(server: "RemoteServer") -> float:
@@ -37,7 +42,7 @@ def _cpu_s(server: "RemoteServer") -> float:
 
 def _ours(server: "RemoteServer", store: "RemoteStore", pool: "BenchPool", busy_gil: bool) -> Figures:
     from radixkv.bench.store.contenders import finish, page_first, random_keys
-    from radixkv.store import Meta, Pages
+    from radixkv.store import Meta
 
     keys = random_keys(pool.blocks)
     source, target = (
@@ -47,10 +52,10 @@ def _ours(server: "RemoteServer", store: "RemoteStore", pool: "BenchPool", busy_
     with busy_interpreter() if busy_gil else contextlib.nullcontext():
         started = time.perf_counter(), _cpu_s(server)
         for rows in pool.requests:
-            finish(store.put(keys[rows], Pages(source.addresses[rows], source.span_bytes), Meta(0)))
+            finish(store.put(keys[rows], source.take(rows), Meta(0)))
         written = time.perf_counter(), _cpu_s(server)
         for rows in pool.requests * READS:
-            finish(store.get(keys[rows], Pages(target.addresses[rows], target.span_bytes), 0))
+            finish(store.get(keys[rows], target.take(rows), 0))
         read = time.perf_counter(), _cpu_s(server)
     if not pool.restored():
         raise RuntimeError("the store read back other bytes than it wrote")
@@ -90,7 +95,7 @@ def _tool(server: "RemoteServer", pool: "BenchPool", clients: int | None) -> Fig
 
 def measure(
     server: "RemoteServer", block_bytes: int, size_bytes: int, rounds: int, busy_gil: bool
-) -> dict[str, Any]:
+) -> RemoteReport:
     from radixkv.bench.store.contenders import BenchPool
     from radixkv.config.remote import Remote
     from radixkv.engine.scheduler.sglang_store import open_store
@@ -107,24 +112,16 @@ def measure(
         server.command("FLUSHALL")
         contenders[OURS]()  # connects, which the tool does not time either
         names = list(contenders)
-        trials: dict[str, list[Figures]] = {name: [] for name in names}
+        trials: Trials = {name: [] for name in names}
         for turn in range(rounds):
             for name in names[turn % len(names) :] + names[: turn % len(names)]:
                 server.command("FLUSHALL")
                 trials[name].append(contenders[name]())
-    results = {
-        name: {key: statistics.median(trial[key] for trial in own) for key in own[0]}
-        for name, own in trials.items()
-    }
-    for key in ("read", "write"):
-        best = max(tools, key=lambda name: results[name][key])
-        for name in names:  # paired by round, since a shared machine drifts
-            ratios = [own[key] / tool[key] for own, tool in zip(trials[name], trials[best], strict=True)]
-            results[name][f"{key}_of_tool"] = statistics.median(ratios)
+    results = summarise(trials, list(tools), "tool")
     return {"block_bytes": block_bytes, "blocks": pool.blocks, "results": results, "trials": trials}
 
 
-def _print(model: str, speed: dict[str, Any]) -> None:
+def _print(model: str, speed: RemoteReport) -> None:
     click.echo(f"\n{model}: {speed['blocks']} blocks of {speed['block_bytes'] >> 10} KiB, medians in GB/s")
     verbs = ("read", "write")
     click.echo(" " * 26 + "".join(f"{verb:>9}{'of tool':>9}{'CPU s/GB':>10}" for verb in verbs))

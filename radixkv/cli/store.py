@@ -3,12 +3,15 @@
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import click
 
 from radixkv.cli._terminal import BadInput, echo_json, say
 from radixkv.config.size import format_bytes
+
+if TYPE_CHECKING:
+    from radixkv.store.admin import Description
 
 _folder = click.argument("folder", type=click.Path(path_type=Path))
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -28,7 +31,7 @@ def _one_line_errors(folder: Path) -> Iterator[None]:
         raise BadInput(f"{error.filename or folder}: {error.strerror}") from None
 
 
-def _summary(rank: dict[str, Any]) -> str:
+def _summary(rank: "Description") -> str:
     parts = [f"{format_bytes(rank['disk_bytes'])} on disk"]
     if rank["problem"]:
         parts.append(rank["problem"])

@@ -6,7 +6,7 @@ import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import NotRequired, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +22,29 @@ from radixkv.store.types import Pages, Slots, StoreError, StoreUnusable
 
 HISTORY = ["history", "history.rkv"]  # the eviction policy's memory and its draft, kept by the server
 _RANK = re.compile(r"rank-([0-9]+)")
+
+
+class Description(TypedDict):
+    """The optional fields are there if and only if there is no problem."""
+
+    path: str
+    in_use_by: str | None
+    disk_bytes: int
+    problem: str | None
+    version: NotRequired[int]
+    identity: NotRequired[str]
+    generation: NotRequired[int]
+    block_bytes: NotRequired[int]
+    capacity_blocks: NotRequired[int]
+    used_blocks: NotRequired[int]
+
+
+class Verification(TypedDict):
+    path: str
+    good_blocks: int
+    damaged_blocks: int
+    damaged_records: int
+    manifest_ok: bool
 
 
 def find_stores(path: Path) -> list[Path]:
@@ -66,9 +89,9 @@ def _holder(path: Path) -> str | None:
     return None
 
 
-def describe(path: Path) -> dict[str, Any]:
-    """Changes nothing, and is safe beside a running server."""
-    report: dict[str, Any] = {"path": str(path), "in_use_by": _holder(path), "disk_bytes": 0}
+def describe(path: Path) -> Description:
+    """Says what one rank's store holds. It changes nothing, and is safe beside a running server."""
+    report = Description(path=str(path), in_use_by=_holder(path), disk_bytes=0, problem=None)
     for name in _data_files(path):
         with contextlib.suppress(FileNotFoundError):
             report["disk_bytes"] += (path / name).lstat().st_blocks * 512
@@ -79,7 +102,6 @@ def describe(path: Path) -> dict[str, Any]:
     if manifest is None:
         return report | {"problem": "its manifest is missing or damaged, so the next start empties it"}
     return report | {
-        "problem": None,
         "version": layout.VERSION,
         "identity": manifest.identity,
         "generation": manifest.generation,
@@ -89,13 +111,14 @@ def describe(path: Path) -> dict[str, Any]:
     }
 
 
-def verify(path: Path) -> dict[str, Any]:
+def verify(path: Path) -> Verification:
     """Reads every block against its checksum. Changes nothing: a server drops damage when it meets it."""
     _manifest(path)
     lock = files.share_lock(path)
-    report: dict[str, Any] = {"path": str(path), "good_blocks": 0, "damaged_blocks": 0, "damaged_records": 0}
     manifest = _manifest(path)
-    report["manifest_ok"] = manifest is not None
+    report = Verification(
+        path=str(path), good_blocks=0, damaged_blocks=0, damaged_records=0, manifest_ok=manifest is not None
+    )
     if manifest is None:
         return report
     device, segments, step = Device(), {}, batch_blocks(manifest)

@@ -85,9 +85,9 @@ def ours(folder: Path, pool: BenchPool) -> Iterator[Moves]:
     keys = random_keys(pool.blocks)
 
     def move(call: Callable[[NDArray[np.uint64], Pages], Transfer], memory: NDArray[np.uint8]) -> None:
-        addresses, span_bytes = page_first(memory.ctypes.data, pool.blocks, pool.block_bytes)
+        pages = page_first(memory.ctypes.data, pool.blocks, pool.block_bytes)
         for request in pool.requests:
-            finish(call(keys[request], Pages(addresses[request], span_bytes)))
+            finish(call(keys[request], pages.take(request)))
 
     try:
         yield (

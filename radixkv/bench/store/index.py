@@ -7,12 +7,12 @@ from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import TypedDict, TypeVar
 
 import numpy as np
 import psutil
 
-from radixkv.bench.store import flush_files
+from radixkv.bench.store.common import Figures, flush_files
 from radixkv.bench.store.contenders import REQUEST_BLOCKS, finish, page_first, random_keys
 from radixkv.policy import BlockTree, History
 from radixkv.store import Meta, NvmeStore, layout, size_for
@@ -22,6 +22,15 @@ from radixkv.store.memory import Buffer
 BLOCK_BYTES = 4096
 CHAIN_BLOCKS = 32
 CALLS = 100
+_Result = TypeVar("_Result")
+
+
+class IndexReport(TypedDict):
+    blocks: int
+    chain_blocks: int
+    store: Figures  # the cost of opening
+    with_tree: Figures  # the same, with the eviction order rebuilt
+    call_cpu_us: Figures
 
 
 def _fabricate(folder: Path, blocks: int) -> None:
@@ -40,10 +49,10 @@ def _fabricate(folder: Path, blocks: int) -> None:
     records.tofile(folder / layout.INDEX)
 
 
-def _time_calls(store: NvmeStore, blocks: int) -> dict[str, float]:
+def _time_calls(store: NvmeStore, blocks: int) -> Figures:
     samples: defaultdict[str, list[int]] = defaultdict(list)
 
-    def timed(name: str, call: Callable[..., Any], *arguments: Any) -> Any:
+    def timed(name: str, call: Callable[..., _Result], *arguments: object) -> _Result:
         started_ns = time.thread_time_ns()
         result = call(*arguments)
         samples[name].append(time.thread_time_ns() - started_ns)
@@ -64,29 +73,31 @@ def _time_calls(store: NvmeStore, blocks: int) -> dict[str, float]:
     return {name: statistics.median(own) / 1e3 for name, own in samples.items()}
 
 
-def _open(folder: Path, blocks: int) -> dict[str, Any]:
+def _open(folder: Path, blocks: int) -> IndexReport:
     process = psutil.Process()
     before_bytes, started_s = process.memory_info().rss, time.perf_counter()
 
-    def so_far() -> dict[str, float]:
+    def so_far() -> Figures:
         grown_bytes = process.memory_info().rss - before_bytes
         return {"seconds": time.perf_counter() - started_s, "bytes_per_block": grown_bytes / blocks}
 
     store = NvmeStore(
         folder, identity=b"bench", block_bytes=BLOCK_BYTES, size_bytes=size_for(blocks, BLOCK_BYTES)
     )
-    report: dict[str, Any] = {"blocks": blocks, "chain_blocks": CHAIN_BLOCKS, "store": so_far()}
+    opened = so_far()
     tree = BlockTree(History("lru-frequency", blocks), blocks)
     tree.restore(store.runs())
-    report["with_tree"] = so_far()
+    with_tree = so_far()
     if not store.used_blocks == tree.used_blocks == blocks:
         raise RuntimeError(f"only {tree.used_blocks} of {blocks} blocks came back")
-    report["call_cpu_us"] = _time_calls(store, blocks)
+    call_cpu_us = _time_calls(store, blocks)
     store.close()
-    return report
+    return IndexReport(
+        blocks=blocks, chain_blocks=CHAIN_BLOCKS, store=opened, with_tree=with_tree, call_cpu_us=call_cpu_us
+    )
 
 
-def measure_index(folder: Path, blocks: int) -> dict[str, Any]:
+def measure_index(folder: Path, blocks: int) -> IndexReport:
     _fabricate(folder, blocks)
     flush_files(folder)
     # In a new process, whose resident memory has no earlier peak to hide in.

@@ -9,16 +9,20 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 from unittest import mock
 
-from radixkv.bench.store.contenders import Contender, Moves, BenchPool
+import numpy as np
+from numpy.typing import NDArray
+
+from radixkv.bench.store.contenders import BenchPool, Contender, Moves
 
 PAGE_TOKENS = 16
 THREADS = 8  # for the peers that can be tuned; as many as one of our reads uses
 
 
-def _host_pool(memory: Any, pool: BenchPool) -> Any:
+def _host_pool(memory: NDArray[np.uint8], pool: BenchPool) -> Any:
     """SGLang's page_first host pool over our memory. Its constructor would want a model."""
     import torch
     from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
@@ -42,7 +46,7 @@ def _host_pool(memory: Any, pool: BenchPool) -> Any:
 
 
 @contextlib.contextmanager
-def sglang(folder: Path, pool: BenchPool, *, backend: str, **extra: Any) -> Iterator[Moves]:
+def sglang(folder: Path, pool: BenchPool, *, backend: str, **extra: object) -> Iterator[Moves]:
     import torch
     from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig
     from sglang.srt.mem_cache.storage.backend_factory import StorageBackendFactory
@@ -86,7 +90,7 @@ def sglang(folder: Path, pool: BenchPool, *, backend: str, **extra: Any) -> Iter
                 storage.close()
 
 
-def _lmcache(module: str) -> Any:
+def _lmcache(module: str) -> ModuleType:
     os.environ["LMCACHE_TRACK_USAGE"] = "false"  # a benchmark reports to nobody
     os.environ.setdefault("LMCACHE_LOG_LEVEL", "ERROR")
     return import_module(f"lmcache.{module}")
@@ -143,7 +147,7 @@ def lmcache_native(folder: Path, pool: BenchPool) -> Iterator[Moves]:
     client = _lmcache("lmcache_fs").LMCacheFSClient(str(folder), THREADS, "", True, 0, 256, 0)
     keys = [f"bench@00000000@0@{block:064x}" for block in range(pool.blocks)]
 
-    def move(submit: Callable[..., int], memory: Any) -> None:
+    def move(submit: Callable[..., int], memory: NDArray[np.uint8]) -> None:
         blocks = [block.data for block in memory.reshape(pool.blocks, -1)]
         for request in pool.requests:
             submit(keys[request], blocks[request])
