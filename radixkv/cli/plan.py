@@ -17,7 +17,7 @@ from radixkv.cli._server import Server
 from radixkv.cli._terminal import BadInput, console, echo_json, plain, progress_bar, say, table
 from radixkv.cli.simulate import block_tokens_option, load_trace
 from radixkv.config import Size
-from radixkv.config.geometry import kv_bytes_per_token
+from radixkv.core.model_shape import layout_of
 from radixkv.plan import report, report_text
 from radixkv.plan.model_config import read_model_config
 from radixkv.plan.options import Assumptions
@@ -137,9 +137,9 @@ def command(source: str, as_json: bool, html: Path | None, svg: Path | None, **g
 def _from_model(given: dict[str, Any]) -> _Engine:
     if not given["model"]:
         raise BadInput("a trace needs --model: a hub name, a folder or a config.json")
-    dtypes = given["dtype"].lower(), given["kv_cache_dtype"].lower()
     config = read_model_config(given["model"])
-    return _Engine(given["model"], kv_bytes_per_token(config, *dtypes, given["tp_size"]), given["tp_size"])
+    layout = layout_of(config, dtype=given["dtype"], kv_dtype=given["kv_cache_dtype"], ranks=given["tp_size"])
+    return _Engine(given["model"], layout.token_bytes, given["tp_size"])
 
 
 def _from_server(server: Server, given: dict[str, Any]) -> tuple[Trace, _Engine]:

@@ -2,46 +2,94 @@
 
 import json
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from radixkv.config import ConfigError, Settings
 from radixkv.config.errors import quoted
 from radixkv.config.flags import Flags
-from radixkv.config.geometry import kv_bytes_per_token
+from radixkv.config.json_types import JsonObject
+from radixkv.core.layout import KvLayout
+from radixkv.core.model_shape import CONFIG_FILE, QUANTIZATION_FILE, layout_of, read_config
+
+_LOOKS_AHEAD = ("EAGLE", "EAGLE3", "NEXTN")
+
+
+def layout(settings: Settings, flags: Flags) -> KvLayout | None:
+    """The layout of one data-parallel group. None if only SGLang can tell, as for a GGUF file."""
+    file = _config_file(settings.model, flags.get("revision"))
+    if file is None:
+        return None
+    algorithm = str(flags.get("speculative-algorithm") or "NGRAM").upper()
+    try:
+        overrides = flags.get("json-model-override-args") or {}
+        config = read_config(file) | (json.loads(overrides) if isinstance(overrides, str) else overrides)
+        draft = None if algorithm == "NGRAM" else _draft_config(settings.model, flags)
+        if int(flags.get("dcp-size", 1)) > 1 or (draft is None and algorithm not in (*_LOOKS_AHEAD, "NGRAM")):
+            return None
+        return layout_of(
+            config,
+            dtype=flags.get("dtype"),
+            kv_dtype=flags.get("kv-cache-dtype"),
+            state_dtype=flags.get("mamba-ssm-dtype"),
+            ranks=_attention_ranks(flags),
+            block_tokens=settings.kv_cache.block_size,
+            windows=False if flags.get("disable-hybrid-swa-memory") else None,
+            mtp=algorithm in _LOOKS_AHEAD,
+            draft=draft,
+            lookahead_tokens=int(algorithm in _LOOKS_AHEAD),
+        )
+    except (ValueError, TypeError):
+        return None
 
 
 def bytes_per_token(settings: Settings, flags: Flags) -> int | None:
-    """None if only SGLang can tell, as for a GGUF file or an unusual config."""
-    file = _config_file(settings.model, flags)
-    if file is None:
+    """What each further token costs. None if only SGLang can tell."""
+    found = layout(settings, flags)
+    return found.token_bytes if found else None
+
+
+def _attention_ranks(flags: Flags) -> int:
+    groups = flags.get("attn-dp-size") or (flags.get("dp-size", 1) if flags.get("enable-dp-attention") else 1)
+    return max(int(flags.get("tp-size", 1)) // max(int(groups), 1), 1)
+
+
+def _draft_config(model: str, flags: Flags) -> JsonObject | None:
+    """None if the model drafts for itself. Raises ValueError if the draft's config cannot be had."""
+    draft = str(flags.get("speculative-draft-model-path") or model)
+    if draft == model:
         return None
     try:
-        overrides = flags.get("json-model-override-args") or {}
-        config = json.loads(file.read_bytes()) | (
-            json.loads(overrides) if isinstance(overrides, str) else overrides
+        file = _config_file(
+            os.path.abspath(draft) if os.path.isdir(draft) else draft,
+            flags.get("speculative-draft-model-revision"),
         )
-        ranks = max(1, int(flags.get("tp-size", 1)))
-        return kv_bytes_per_token(config, flags.get("dtype"), flags.get("kv-cache-dtype"), ranks)
-    except (OSError, ValueError, TypeError):
-        return None
+    except ConfigError:
+        file = None  # SGLang says what is wrong with it
+    if file is None:
+        raise ValueError("the draft has no config")
+    return read_config(file)
 
 
-def _config_file(model: str, flags: Flags) -> Path | None:
+def _config_file(model: str, pinned: object) -> Path | None:
     if os.path.isabs(model):
         if os.path.isdir(model) and not [*Path(model).glob("*.json"), *Path(model).glob("*.gguf")]:
             raise ConfigError(f"the folder {model} holds no config.json", "model")
-        return Path(model) / "config.json"
+        return Path(model) / CONFIG_FILE
     if "://" in model or model.endswith(".gguf") or os.environ.get("SGLANG_USE_MODELSCOPE"):
         return None
     from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
-    revision = str(flags["revision"]) if "revision" in flags else None
+    revision = None if pinned is None else str(pinned)
     try:
-        cached = try_to_load_from_cache(model, "config.json", revision=revision)
+        cached = try_to_load_from_cache(model, CONFIG_FILE, revision=revision)
         if cached is not None:
             # Anything but a path records that the model has no such file.
             return Path(cached) if isinstance(cached, str) else None
-        return Path(hf_hub_download(model, "config.json", revision=revision))
+        file = Path(hf_hub_download(model, CONFIG_FILE, revision=revision))
+        with suppress(errors.EntryNotFoundError):
+            hf_hub_download(model, QUANTIZATION_FILE, revision=revision)  # it lands beside the config
+        return file
     except errors.GatedRepoError:
         cause = "is gated on the hub; accept its terms and set HF_TOKEN"
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
