@@ -4,13 +4,18 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
+
+from radixkv.core.layout import KvLayout
 from radixkv.policy import BlockTree, History, Ids, Signals, Visit, WriteBudget
+from radixkv.shadow.points import WRITE_WAIT_S, PointWrite, ResumePoints, Turn
 
 _DISK = "nvme"
 
 
 class Hit(NamedTuple):
-    tiers: dict[str, int]  # matched blocks, each credited to the highest tier that holds it
+    tiers: dict[str, int]  # usable blocks, each credited to the highest tier that holds it
+    no_resume_point: int = 0  # further blocks that are cached, and lie beyond the last resume point
 
     @property
     def blocks(self) -> int:
@@ -21,13 +26,16 @@ class Hit(NamedTuple):
 class TierUsage:
     used_blocks: int = 0
     evicted_blocks: int = 0
-    written_blocks: int = 0
+    written_blocks: int = 0  # a disk's blocks include the pieces of its resume points
+    used_points: int = 0
+    written_points: int = 0  # counted for the disk alone
 
 
 @dataclass(slots=True)
 class Running:
     visit: Visit
     held: int | None = None  # the last block that it keeps in the top tier
+    turn: Turn | None = None  # its resume points, if the model needs them
 
 
 class CacheModel:
@@ -37,6 +45,11 @@ class CacheModel:
     prompt in the top tier. The disk is offered a request's blocks when it ends, and evicts on its own.
 
     `sustained` leaves out the disk's first fill, as after days of the same load.
+
+    If `layout` has resume points, a prefix is usable only up to the last of them. A memory tier keeps as
+    many as `points` says, or else all whose KV it has. The disk keeps a point as further blocks, and takes
+    only the KV that leads to one. A request's own points wait `point_wait_s` before they are written, and
+    are skipped if the next turn has come by then.
     """
 
     def __init__(
@@ -47,8 +60,11 @@ class CacheModel:
         *,
         sustained: bool = False,
         new_tree: Callable[..., BlockTree] = BlockTree,
+        layout: KvLayout | None = None,
+        points: dict[str, int] | None = None,
+        point_wait_s: float = WRITE_WAIT_S,
     ) -> None:
-        if not capacities or min(capacities.values()) < 0:
+        if not capacities or min([*capacities.values(), *(points or {}).values()]) < 0:
             raise ValueError("a cache needs at least one tier, and no capacity may be negative")
         self.history = History(eviction, max(capacities.values()))
         disk_blocks = capacities.get(_DISK, 0)
@@ -61,39 +77,78 @@ class CacheModel:
         self._at_once = [name for name, tree in self.trees.items() if name != _DISK or tree is self._top]
         self._at_end = [name for name in self.trees if name not in self._at_once]
         self._usage = {name: TierUsage() for name in capacities}
+        self.layout = layout
+        self._points: ResumePoints | None = None
+        self._admitted_blocks = 0  # what the budget granted towards points that it then refused
+        if layout and layout.point_bytes:
+            self._at_once, self._at_end = [name for name in self.trees if name != _DISK], []
+            memory = {name: self.trees[name] for name in self._at_once}
+            self._points = ResumePoints(layout, self.history, memory, points or {}, point_wait_s)
 
     def lookup(self, ids: Ids) -> Hit:
-        """Touches nothing."""
-        tiers, reached = {}, 0
-        for name, tree in self.trees.items():
-            tiers[name] = max(tree.match(ids) - reached, 0)
-            reached += tiers[name]
-        return Hit(tiers)
+        """What a prompt could reuse now. Changes nothing."""
+        hit = self._match(ids)
+        if self._points is None:
+            return hit
+        usable = self._match(ids[: self._points.deepest(ids[: hit.blocks])])
+        return Hit(usable.tiers, hit.blocks - usable.blocks)
 
-    def begin(self, ids: Ids, now_s: float, *, partial: bool = False, hold: bool = True) -> Running:
-        """The prompt has been computed: it is in every memory tier."""
+    def begin(
+        self,
+        ids: Ids,
+        now_s: float,
+        *,
+        partial: bool = False,
+        hold: bool = True,
+        reusable_blocks: int | None = None,
+    ) -> Running:
+        """Notes that a prompt has been computed, and puts it in every memory tier.
+
+        `partial` says that its last block is not full. `reusable_blocks` is how many of the blocks were
+        looked up, if not all: an engine always computes a prompt's last token.
+        """
         running = Running(self.history.begin(ids, now_s, partial=partial))
+        hit = self.lookup(ids[:reusable_blocks]) if self._points else None
         if _DISK in self.trees:
-            hit = self.lookup(ids)
-            self.budget.served(running.visit, hit.blocks - hit.tiers[_DISK], hit.blocks)
+            served = hit or self._match(ids)
+            self.budget.served(running.visit, served.blocks - served.tiers[_DISK], served.blocks)
         self._write(self._at_once, ids, running.visit)
         if hold and (resident := self._top.match(ids)):
             running.held = int(ids[resident - 1])
             self._top.hold(running.held)
+        if self._points and hit:
+            whole = ids[: len(ids) - partial]
+            matched = min(hit.blocks + hit.no_resume_point, len(whole))
+            running.turn = self._points.prefilled(whole, matched, hit.blocks, running.visit)
+            self.write_points(self.history.now_s)
         return running
 
     def release(self, running: Running, ids: Ids | None) -> None:
-        """Generation has ended. `ids` is the prompt and the output; None writes nothing.
+        """Notes that generation has ended. `ids` is the prompt and the output; None writes nothing.
 
         Call it once for each sample.
         """
         if running.held is not None:
             self._top.release(running.held)
             running.held = None
-        if ids is not None:
-            self.history.extend(running.visit, ids)
-            grew = len(ids) > running.visit.prompt_blocks
-            self._write(list(self.trees) if grew else self._at_end, ids, running.visit)
+        if ids is None:
+            return
+        self.history.extend(running.visit, ids)
+        grew = len(ids) > running.visit.prompt_blocks
+        self._write([*self._at_once, *self._at_end] if grew else self._at_end, ids, running.visit)
+        if self._points and running.turn:
+            if grew:
+                self._points.leave(ids, running.visit, running.turn)
+            if disk := self.trees.get(_DISK):
+                disk.insert(ids[: disk.match(ids)], running.visit)  # renews what it has, and adds nothing
+            self.write_points(self.history.now_s)
+
+    def write_points(self, now_s: float) -> None:
+        """Writes to disk the resume points that are due by this time. Infinity writes all that wait."""
+        if self._points:
+            for write in self._points.due(now_s):
+                if _DISK in self.trees:
+                    self._write_point(self._points, write)
 
     def finish(self, running: Running, now_s: float, signals: Signals) -> None:
         self.history.finish(running.visit, now_s, signals)
@@ -101,20 +156,55 @@ class CacheModel:
     def clear(self) -> None:
         """Empties every tier, as a flush does. What was learned stays."""
         self.history.clear()
+        if self._points:
+            self._points.clear()
         for name, tree in self.trees.items():
             tree.clear()
             self._usage[name].used_blocks = 0
 
     def usage(self) -> dict[str, TierUsage]:
-        return {name: replace(usage) for name, usage in self._usage.items()}
+        return {
+            name: replace(usage, used_points=self._points.count(name) if self._points else 0)
+            for name, usage in self._usage.items()
+        }
+
+    def _match(self, ids: Ids) -> Hit:
+        tiers, reached = {}, 0
+        for name, tree in self.trees.items():
+            tiers[name] = max(tree.match(ids) - reached, 0)
+            reached += tiers[name]
+        return Hit(tiers)
 
     def _write(self, tiers: list[str], ids: Ids, visit: Visit) -> None:
         for name in tiers:
-            tree, stop = self.trees[name], len(ids)
+            stop = len(ids)
             if name == _DISK:
-                stop = self.budget.admit(visit, tree.match(ids), stop, self.history.now_s)
-            usage = self._usage[name]
-            evicted = len(tree.insert(ids[:stop], visit))
-            usage.written_blocks += tree.used_blocks - usage.used_blocks + evicted
-            usage.evicted_blocks += evicted
-            usage.used_blocks = tree.used_blocks
+                stop = self.budget.admit(visit, self.trees[name].match(ids), stop, self.history.now_s)
+            self._insert(name, ids[:stop], visit)
+
+    def _write_point(self, points: ResumePoints, write: PointWrite) -> None:
+        """Writes a point with the KV that leads to it, or nothing: a part of it would be of no use."""
+        disk, path = self.trees[_DISK], np.concatenate([write.path, points.pieces(write.path)])
+        if len(path) > disk.capacity_blocks:
+            return
+        visit = Visit(write.visit.number, write.visit.prompt_blocks)
+        *leading, (_, last_mark) = points.marks(write.path)
+        visit.spans, visit.fell_through = [*leading, (len(path), last_mark)], write.visit.fell_through
+        if missing := len(path) - disk.match(path):
+            start = len(path) - max(missing - self._admitted_blocks, 0)
+            self._admitted_blocks += self.budget.admit(visit, start, len(path), self.history.now_s) - start
+            if self._admitted_blocks < missing:
+                return
+            self._admitted_blocks -= missing
+            self._usage[_DISK].written_points += 1
+        points.written(write)
+        self._insert(_DISK, path, visit)
+
+    def _insert(self, name: str, ids: Ids, visit: Visit) -> None:
+        tree, usage = self.trees[name], self._usage[name]
+        evicted = tree.insert(ids, visit)
+        usage.written_blocks += tree.used_blocks - usage.used_blocks + len(evicted)
+        usage.evicted_blocks += len(evicted)
+        usage.used_blocks = tree.used_blocks
+        if self._points and len(evicted):
+            self._points.evicted(name, evicted)
