@@ -45,14 +45,16 @@ NEEDS = {
     "valkey": Need(
         ("valkey-server", "redis-server"),
         Source("redis-server redis-tools", ("usr/bin/redis-server", "usr/bin/redis-benchmark")),
-        Source("valkey-server valkey-cli", ("bin/valkey-server", "bin/valkey-benchmark")),
+        Source("valkey-server", ("bin/valkey-server", "bin/valkey-benchmark")),
     ),
     "openssl": _program("openssl", "openssl", "openssl"),
     "ss": _program("ss", "iproute2"),
     "promtool": _program("promtool", "prometheus", "prometheus"),
     "llama-server": _program("llama-server", conda="llama.cpp=*=cpu*"),
     # Debian's /usr/bin/chromium is a script that only looks in the system's folders.
-    "chromium": Need(("chromium", "chromium-browser"), Source("chromium", ("usr/lib/chromium/chromium",))),
+    "chromium": Need(
+        ("chromium", "chromium-browser"), Source("chromium chromium-common", ("usr/lib/chromium/chromium",))
+    ),
     "libibverbs": _library("libibverbs.so.1", "libibverbs1", "rdma-core"),
     "libnuma": _library("libnuma.so.1", "libnuma1", "libnuma"),
     "libcurl": _library("libcurl.so.4", "libcurl4", "libcurl"),
@@ -122,7 +124,7 @@ def _unpack_with_apt(packages, root, lists):
 
 def _unpack_with_conda(packages, root, _lists):
     client = next(filter(shutil.which, CONDA_CLIENTS), CONDA_CLIENTS[0])
-    _run(client, "create", "-qy", "-p", root, "--override-channels", "-c", "conda-forge", *packages)
+    _run(client, "create", "-y", "-p", root, "--override-channels", "-c", "conda-forge", *packages)
     return []  # conda-forge's files find their own libraries
 
 
@@ -155,7 +157,7 @@ def fetch(need, lists):
                 _offer(next(root.glob(pattern), root / pattern), folders)
             return []
         except subprocess.CalledProcessError as error:
-            causes.append(f"{error.cmd[0]}: {error.stderr.strip()[-300:]}")
+            causes.append(f"{error.cmd[0]}: {(error.stderr or error.stdout).strip()[-300:]}")
         except OSError as error:
             causes.append(str(error))
     return causes

@@ -13,7 +13,7 @@ from radixkv.launch.checks import TESTED_SGLANG
 from tests import programs
 
 ROOT = Path(__file__).parents[1]
-# Stands in for a conda client: `create -qy -p ROOT ...` gives a program that works and one that does not.
+# Stands in for a conda client: `create -y -p ROOT ...` gives a program that works and one that does not.
 CONDA = """#!/bin/sh
 mkdir -p "$4/bin"
 printf '#!/bin/sh\\necho "fetched $1"' > "$4/bin/llama-server"

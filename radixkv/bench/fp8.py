@@ -5,11 +5,11 @@ import statistics
 from contextlib import ExitStack
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import Any
 
 import click
 
 from radixkv.bench.ttft import drop_page_cache
+from radixkv.config.json_types import JsonObject
 from radixkv.harness import options, seeded
 from radixkv.harness.server import Server, merged
 from radixkv.harness.walk import TAIL_TOKENS, leave_only, tier_settings
@@ -22,7 +22,7 @@ _RESTORES = 9
 
 def _restores(servers: dict[str, Server]) -> dict[str, dict[str, float]]:
     prompt = seeded.prompt(0, _PREFIX_TOKENS + TAIL_TOKENS)
-    decisions: dict[str, list[dict[str, Any]]] = {name: [] for name in servers}
+    decisions: dict[str, list[JsonObject]] = {name: [] for name in servers}
     for _ in range(_RESTORES + 1):
         for name, server in servers.items():
             decisions[name].append(server.decision(server.generate(prompt, 1)))
@@ -67,7 +67,7 @@ def _agreement(wide: Server, fp8: Server, passages: int) -> dict[str, int]:
 )
 @options.flags_option
 @options.scratch_option
-def command(model: str, passages: int, flags: dict[str, Any], scratch: Path | None) -> None:
+def command(model: str, passages: int, flags: JsonObject, scratch: Path | None) -> None:
     """FP8 KV beside the model's own KV dtype: size, restore time and greedy agreement, as JSON."""
     settings = merged(options.model_settings(model, flags), tier_settings(2 * _PREFIX_TOKENS))
     with options.scratch_folder(scratch, "fp8") as folder, ExitStack() as running:

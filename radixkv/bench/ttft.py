@@ -8,16 +8,16 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
 
 import click
 from rich.console import Console
 from rich.table import Table
 
 from radixkv.config.geometry import DEFAULT_BLOCK_TOKENS
+from radixkv.config.json_types import JsonObject
 from radixkv.engine.cuda import has_gpu
 from radixkv.harness import options, seeded
-from radixkv.harness.server import Reply, Server, ServerError, merged
+from radixkv.harness.server import Generation, Server, ServerError, merged
 from radixkv.harness.walk import COLD, TAIL_TOKENS, TIERS, Step, served_by, tier_settings, walk
 
 _STOCK_TIERS = {"gpu": "device", "host-memory": "host", "nvme": "storage"}
@@ -37,7 +37,7 @@ _PAUSE_S = 0.3
 Samples = dict[str, dict[str, list[float]]]  # by row, then by server
 
 
-def _servers(settings: dict[str, Any], gpu_tokens: int, folder: Path) -> dict[str, Server]:
+def _servers(settings: JsonObject, gpu_tokens: int, folder: Path) -> dict[str, Server]:
     stock = {"kv-cache": {"mode": "stock"}, "sglang": STOCK_FLAGS | {"max-total-tokens": gpu_tokens}}
     files = {"SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR": str(folder / "stock" / "kv")}
     return {
@@ -84,11 +84,11 @@ def _confirm_tier(server: Server, step: Step, prefix_tokens: int) -> None:
         raise ServerError(f"{server.folder.name}: {step.tier} served {served} of {prefix_tokens} tokens")
 
 
-def _decode_tokens_per_s(reply: Reply) -> float:
+def _decode_tokens_per_s(reply: Generation) -> float:
     return (len(reply.tokens) - 1) / max(reply.total_s - reply.first_token_s, 1e-9)
 
 
-def measure(servers: dict[str, Server], prefix_tokens: int, new_tokens: int, rounds: int) -> dict[str, Any]:
+def measure(servers: dict[str, Server], prefix_tokens: int, new_tokens: int, rounds: int) -> JsonObject:
     """Each round walks a new prompt through both servers, which take turns to go first."""
     first_token_ms: Samples = defaultdict(lambda: defaultdict(list))
     decode: Samples = defaultdict(lambda: defaultdict(list))
@@ -110,7 +110,7 @@ def measure(servers: dict[str, Server], prefix_tokens: int, new_tokens: int, rou
     return {"first_token_ms": _summary(first_token_ms), "decode_tokens_per_s": _summary(decode, rates=True)}
 
 
-def _summary(samples: Samples, rates: bool = False) -> dict[str, Any]:
+def _summary(samples: Samples, rates: bool = False) -> JsonObject:
     """`gain` is the median of the rounds' ratios, and above 1 where radixkv is faster."""
     rows = {}
     for row, by_server in samples.items():
@@ -124,7 +124,7 @@ def _summary(samples: Samples, rates: bool = False) -> dict[str, Any]:
     return rows
 
 
-def _table(title: str, rows: dict[str, Any]) -> Table:
+def _table(title: str, rows: JsonObject) -> Table:
     table = Table(title, box=None)
     for heading in ("radixkv", "stock", "Gain", "Range"):
         table.add_column(heading, justify="right")
@@ -163,7 +163,7 @@ def command(
     prefix_tokens: int,
     new_tokens: int,
     rounds: int,
-    flags: dict[str, Any],
+    flags: JsonObject,
     scratch: Path | None,
     as_json: bool,
 ) -> None:

@@ -1,10 +1,10 @@
 """`radixkv demo`."""
 
 from pathlib import Path
-from typing import Any
 
 import click
 
+from radixkv.config.json_types import JsonObject
 from radixkv.engine.cuda import has_gpu
 from radixkv.harness import options, seeded
 from radixkv.harness.server import Server, merged
@@ -18,7 +18,7 @@ _ROW = "{:<16} {:>7} {:>12} {:>9}  {}"
 @options.model_option(options.SMOLLM2)
 @options.flags_option
 @options.scratch_option
-def command(model: str, flags: dict[str, Any], scratch: Path | None) -> None:
+def command(model: str, flags: JsonObject, scratch: Path | None) -> None:
     """Start a server, walk a prefix through every tier, and print what was measured."""
     settings = merged(options.model_settings(model, flags), tier_settings(2 * _PREFIX_TOKENS))
     prompt = seeded.prompt(0, _PREFIX_TOKENS + TAIL_TOKENS)

@@ -3,7 +3,6 @@
 import json
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import click
 from rich.console import Console
@@ -11,6 +10,7 @@ from rich.table import Table
 
 from radixkv.config import ConfigError, Settings, load
 from radixkv.config.flags import canonical
+from radixkv.config.json_types import JsonObject
 from radixkv.harness import selftest
 from radixkv.harness.options import Refusal, scratch_folder, scratch_option
 
@@ -25,7 +25,7 @@ _DROPPED_FLAGS = (
 )
 
 
-def _test_settings(settings: Settings) -> dict[str, Any]:
+def _test_settings(settings: Settings) -> JsonObject:
     """What shapes KV and its path through the tiers. The operator's port, store, log and trace stay out."""
     cache = settings.kv_cache
     flags = {
@@ -45,7 +45,7 @@ def _beside(store: Path) -> Path:
     return next(parent for parent in (*store.parents, store) if parent.is_dir())
 
 
-def _table(checks: list[selftest.Check]) -> Table:
+def _table(checks: list[selftest.Verdict]) -> Table:
     table = Table("Check", "Tokens from", "Same\nblocks", "Same\nanswers", "Logprob\ngap", "", box=None)
     for check in checks:
         table.add_row(

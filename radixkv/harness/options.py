@@ -4,15 +4,16 @@ import os
 import signal
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import click
 import yaml
+from click.decorators import FC
 
 from radixkv.config.errors import printable
+from radixkv.config.json_types import JsonObject
 from radixkv.harness import seeded
 from radixkv.harness.server import ServerError, merged
 
@@ -28,7 +29,7 @@ class Refusal(click.ClickException):
         super().__init__("\n".join(map(printable, message.splitlines())))
 
 
-def parse_flags(text: str) -> dict[str, Any]:
+def parse_flags(text: str) -> JsonObject:
     """SGLang flags from a YAML mapping, as they would stand under `sglang:`."""
     try:
         flags = yaml.safe_load(text or "{}") if len(text) <= _LONGEST_FLAGS else None
@@ -41,7 +42,7 @@ def parse_flags(text: str) -> dict[str, Any]:
     return {str(name).lstrip("-").lower().replace("_", "-"): value for name, value in flags.items()}
 
 
-def model_option(default: str) -> Any:
+def model_option(default: str) -> Callable[[FC], FC]:
     text = "A hub name, a folder, or 'seeded' for a small random Llama that needs no download."
     return click.option("--model", default=default, show_default=True, help=text)
 
@@ -63,7 +64,7 @@ scratch_option = click.option(
 )
 
 
-def model_settings(model: str, flags: dict[str, Any]) -> dict[str, Any]:
+def model_settings(model: str, flags: JsonObject) -> JsonObject:
     if model == "seeded":
         return merged(seeded.settings(), {"sglang": flags})
     return {"model": os.path.abspath(model) if os.path.exists(model) else model, "sglang": flags}

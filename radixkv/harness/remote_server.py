@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
+from radixkv.config.json_types import JsonObject
 from radixkv.store.remote.server import ServerError
 from radixkv.store.remote.valkey import Valkey
 
@@ -63,7 +64,7 @@ class RemoteServer:
         return f"{'valkeys' if self.tls_ca else 'valkey'}://{_HOST}:{self.ports[0]}"
 
     @property
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> JsonObject:
         """What goes under `kv-cache.remote`."""
         extra = {
             "cluster": self._nodes > 1,
@@ -72,7 +73,7 @@ class RemoteServer:
         }
         return {"url": self.url} | {name: value for name, value in extra.items() if value}
 
-    def command(self, *words: Any, node: int = 0) -> Any:
+    def command(self, *words: bytes | str | int, node: int = 0) -> Any:
         """Runs one command on one node."""
         server = Valkey(
             self.url,

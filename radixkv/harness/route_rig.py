@@ -16,15 +16,18 @@ from radixkv.harness.server import ServerError, _end_with_parent, free_port
 _START_TIMEOUT_S = 300
 
 
-class Running(NamedTuple):
+class Service(NamedTuple):
     url: str
     process: subprocess.Popen[bytes]
+
+
+Running = Service
 
 
 @contextmanager
 def running(
     command: Sequence[str], env: dict[str, str] | None = None, ready: str = "/health", port: int = 0
-) -> Iterator[Running]:
+) -> Iterator[Service]:
     """Runs `command` with `--host` and `--port`, and waits until the route `ready` succeeds."""
     port = port or free_port()
     url, deadline = f"http://127.0.0.1:{port}", time.monotonic() + _START_TIMEOUT_S
@@ -49,7 +52,7 @@ def running(
                         f"{command[0]} did not start:\n{log.read()[-3000:].decode(errors='replace')}"
                     )
                 time.sleep(0.1)
-            yield Running(url, process)
+            yield Service(url, process)
         finally:
             process.terminate()
             with suppress(subprocess.TimeoutExpired):
@@ -59,7 +62,7 @@ def running(
 
 
 @contextmanager
-def routed(arguments: Sequence[str], key: str = "") -> Iterator[Running]:
+def routed(arguments: Sequence[str], key: str = "") -> Iterator[Service]:
     """`radixkv route`, once a replica is ready behind it."""
     with running(
         [sys.executable, "-m", "radixkv", "route", *arguments], {"RADIXKV_ADMIN_KEY": key}

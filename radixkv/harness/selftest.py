@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
+from radixkv.config.json_types import JsonObject
 from radixkv.harness import seeded
-from radixkv.harness.server import Reply, Server, merged
+from radixkv.harness.server import Generation, Server, merged
 from radixkv.harness.walk import (
     COLD,
     RESTART,
@@ -29,7 +29,7 @@ _CHURN_REQUESTS = 24
 
 
 @dataclass
-class Check:
+class Verdict:
     name: str
     requests: int = 0
     served_tokens: dict[str, int] = field(default_factory=dict)
@@ -44,7 +44,7 @@ class Check:
 @dataclass
 class _Prompt:
     ids: list[int]
-    reference: Reply
+    reference: Generation
     # Checksums by tier, from when it was first computed. Computing it again may round differently.
     stored: dict[str, list[str]] | None = None
 
@@ -54,9 +54,9 @@ class _Examiner:
         self._server = server
         self._exact = exact
 
-    def judge(self, name: str, tier: str | None, answers: Sequence[tuple[_Prompt, Reply]]) -> Check:
+    def judge(self, name: str, tier: str | None, answers: Sequence[tuple[_Prompt, Generation]]) -> Verdict:
         """`tier`, if given, must have served at least one whole prefix."""
-        check = Check(name, len(answers), answers_judged=self._exact)
+        check = Verdict(name, len(answers), answers_judged=self._exact)
         whole = False
         for prompt, reply in answers:
             prefix_tokens = len(prompt.ids) - TAIL_TOKENS
@@ -85,13 +85,13 @@ class _Examiner:
             check.problems.append(f"an invariant is broken: {state.get('problem')}")
         return check
 
-    def _compare_bytes(self, prompt: _Prompt, check: Check) -> None:
+    def _compare_bytes(self, prompt: _Prompt, check: Verdict) -> None:
         for tier, sums in self._server.digest(prompt.ids).items() if prompt.stored else ():
             same = [now == then for now, then in zip(sums, (prompt.stored or {})[tier], strict=False)]
             check.blocks_compared += len(same)
             check.blocks_changed += same.count(False)
 
-    def at_once(self, prompts: Sequence[_Prompt], strangers: int) -> list[tuple[_Prompt, Reply]]:
+    def at_once(self, prompts: Sequence[_Prompt], strangers: int) -> list[tuple[_Prompt, Generation]]:
         """Asks for the prompts concurrently, among new ones that keep blocks moving down."""
         answers = []
         every = len(prompts) // strangers
@@ -114,13 +114,13 @@ def _is_float32(server: Server) -> bool:
 
 
 def run(
-    settings: Mapping[str, Any],
+    settings: JsonObject,
     folder: Path,
     *,
     tiers: Sequence[str],
     prefix_tokens: int,
     env: Mapping[str, str] | None = None,
-) -> Iterator[Check]:
+) -> Iterator[Verdict]:
     """Starts servers in `folder`, one at a time. `prefix_tokens` is a multiple of two blocks."""
     lengths = [prefix_tokens] + [prefix_tokens // 2] * _SHORT_PROMPTS
     all_ids = [seeded.prompt(seed, length + TAIL_TOKENS) for seed, length in enumerate(lengths)]

@@ -21,6 +21,7 @@ import httpx
 import psutil
 import yaml
 
+from radixkv.config.json_types import JsonObject
 from radixkv.harness import warm
 
 _LOG_TAIL_LINES = 40
@@ -35,17 +36,19 @@ class ServerError(RuntimeError):
 
 
 @dataclass(frozen=True)
-class Reply:
+class Generation:
+    """A finished answer from `/generate`, with the times that the client saw."""
+
     tokens: list[int]
     logprobs: list[float]
     cached_tokens: int
     first_token_s: float
     total_s: float
     request_id: str | None
-    meta: dict[str, Any]
+    meta: JsonObject
 
 
-def merged(base: Mapping[str, Any], *changes: Mapping[str, Any]) -> dict[str, Any]:
+def merged(base: JsonObject, *changes: JsonObject) -> JsonObject:
     """Settings with later ones laid over earlier ones, section by section."""
     result = dict(base)
     for change in changes:
@@ -73,7 +76,7 @@ class Server:
 
     def __init__(
         self,
-        settings: Mapping[str, Any],
+        settings: JsonObject,
         folder: Path,
         *,
         env: Mapping[str, str] | None = None,
@@ -178,7 +181,7 @@ class Server:
             time.sleep(0.02)
 
     def restart(
-        self, changes: Mapping[str, Any] | None = None, *, crash: bool = False, keep_port: bool = False
+        self, changes: JsonObject | None = None, *, crash: bool = False, keep_port: bool = False
     ) -> Self:
         if crash:
             self.kill()
@@ -194,13 +197,13 @@ class Server:
         tail = "\n".join(line[:400] for line in self.log().splitlines()[-_LOG_TAIL_LINES:])
         return ServerError(f"the server {what}. The end of its log:\n{tail}")
 
-    def post(self, path: str, body: Any = None) -> Any:
+    def post(self, path: str, body: object = None) -> Any:
         return self._call("POST", path, body)
 
     def get(self, path: str) -> Any:
         return self._call("GET", path, None)
 
-    def _call(self, method: str, path: str, body: Any) -> Any:
+    def _call(self, method: str, path: str, body: object) -> Any:
         key = self.settings.get("sglang", {}).get("admin-api-key")
         is_admin = key and method == "POST" and not path.startswith(("/v1/", "/generate"))
         headers = {"authorization": f"Bearer {key}"} if is_admin else {}
@@ -212,7 +215,7 @@ class Server:
             raise self._error(f"answered {path} with {response.status_code}: {response.text[:400]}")
         return response.json() if "json" in response.headers.get("content-type", "") else response.text
 
-    def generate(self, ids: Sequence[int], new_tokens: int = 4, **fields: Any) -> Reply:
+    def generate(self, ids: Sequence[int], new_tokens: int = 4, **fields: object) -> Generation:
         """Greedy and streamed, with logprobs. `fields` go into the request, as `lora_path` would."""
         sampling = {"max_new_tokens": new_tokens, "temperature": 0, "ignore_eos": True}
         body = {"input_ids": list(ids), "sampling_params": sampling, "return_logprob": True, "stream": True}
@@ -230,7 +233,7 @@ class Server:
         if "output_ids" not in last:
             raise self._error(f"answered /generate with {response.status_code}: {str(events[-1:])[:400]}")
         meta = last["meta_info"]
-        return Reply(
+        return Generation(
             tokens=last["output_ids"],
             logprobs=[entry[0] for entry in meta.get("output_token_logprobs") or []],
             cached_tokens=meta["cached_tokens"],
@@ -240,17 +243,17 @@ class Server:
             meta=meta,
         )
 
-    def stats(self) -> dict[str, Any]:
+    def stats(self) -> JsonObject:
         return self.get("/radixkv/stats")
 
-    def decisions(self) -> list[dict[str, Any]]:
+    def decisions(self) -> list[JsonObject]:
         """The decision log so far. It is written in the background: `decision` waits for a line."""
         path = Path(self.settings["kv-cache"]["log"])
         lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
         return [json.loads(line) for line in lines]
 
-    def decision(self, reply: Reply | str, timeout_s: float = 20) -> dict[str, Any]:
-        request_id = reply.request_id if isinstance(reply, Reply) else reply
+    def decision(self, reply: Generation | str, timeout_s: float = 20) -> JsonObject:
+        request_id = reply.request_id if isinstance(reply, Generation) else reply
         deadline = time.monotonic() + timeout_s
         while time.monotonic() < deadline:
             for line in reversed(self.decisions()):
@@ -270,7 +273,7 @@ class Server:
         """By tier: a checksum of each leading block of `ids` that is held there."""
         return self.post("/radixkv/digest", {"input_ids": list(ids)})["tiers"]
 
-    def check(self) -> dict[str, Any]:
+    def check(self) -> JsonObject:
         return self.post("/radixkv/check")
 
 

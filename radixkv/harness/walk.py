@@ -3,10 +3,11 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from itertools import count
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from radixkv.config.json_types import JsonObject
 from radixkv.harness import seeded
-from radixkv.harness.server import Reply, Server
+from radixkv.harness.server import Generation, Server
 
 TIERS = ("gpu", "host-memory", "nvme")
 COLD, RESTART = "recomputed", "nvme, restarted"
@@ -18,7 +19,7 @@ _stranger_seeds = count(1_000_000)
 
 class Step(NamedTuple):
     name: str  # COLD, a tier, or RESTART
-    reply: Reply
+    reply: Generation
 
     @property
     def tier(self) -> str | None:
@@ -26,9 +27,9 @@ class Step(NamedTuple):
         return {COLD: None, RESTART: "nvme"}.get(self.name, self.name)
 
 
-def tier_settings(gpu_tokens: int, tiers: Sequence[str] = TIERS) -> dict[str, Any]:
+def tier_settings(gpu_tokens: int, tiers: Sequence[str] = TIERS) -> JsonObject:
     """Prod with tiers so small that a few prompts fill the upper ones. Every held block is restored."""
-    sizes: dict[str, Any] = {
+    sizes: JsonObject = {
         "gpu": {"size": f"{gpu_tokens} tokens"},
         "host-memory": {"size": f"{3 * gpu_tokens} tokens"},
         "nvme": {"size": f"{32 * gpu_tokens} tokens", "drive-writes-per-day": "unlimited"},
@@ -71,7 +72,7 @@ def walk(
     tiers: Sequence[str] | None = None,
     restart: bool = False,
     demote: Callable[[Server, str], None] = leave_only,
-    **fields: Any,
+    **fields: object,
 ) -> Iterator[Step]:
     """Asks for a new prompt, then again from each tier. `demote` moves it down to the tier it is given.
 
@@ -87,12 +88,12 @@ def walk(
         yield Step(RESTART, server.generate(prompt, new_tokens, **fields))
 
 
-def served_by(server: Server, reply: Reply) -> dict[str, int]:
+def served_by(server: Server, reply: Generation) -> dict[str, int]:
     """The tokens that each tier gave to a request, from the decision log."""
     return {tier: tokens for tier, tokens in server.decision(reply)["tiers"].items() if tokens}
 
 
-def logprob_gap(reply: Reply, reference: Reply) -> float:
+def logprob_gap(reply: Generation, reference: Generation) -> float:
     """The largest difference, over the tokens for which both had the same context."""
     gaps = [0.0]
     for index, (ours, theirs) in enumerate(zip(reply.logprobs, reference.logprobs, strict=True)):

@@ -111,7 +111,7 @@ def _fork(run: Callable[[], object], env: Mapping[str, str], first: Callable[[],
             return os.waitstatus_to_exitcode(code) if ended else None
 
         return Forked(pid, status)
-    code: Any = 1
+    code = 1
     try:
         os.setsid()
         first()
@@ -124,7 +124,7 @@ def _fork(run: Callable[[], object], env: Mapping[str, str], first: Callable[[],
         run()
         code = 0
     except SystemExit as ending:
-        code = ending.code or 0
+        code = ending.code if isinstance(ending.code, int) else int(ending.code is not None)
     except BaseException:
         traceback.print_exc()
     finally:
@@ -145,7 +145,7 @@ def _fork_engine(env: Mapping[str, str], first: Callable[[], object]) -> Forked:
     return _fork(run, env, first)
 
 
-class _Keeper(BaseRequestHandler):
+class _Starter(BaseRequestHandler):
     """Starts one launcher and reports its end. If the caller hangs up first, the launcher is killed."""
 
     def handle(self) -> None:
@@ -182,7 +182,7 @@ def main(address: str) -> None:
     import_module("setproctitle").setproctitle("radixkv warm start")
     sys.dont_write_bytecode = False
     usual_mask = os.umask(0o077)
-    listener = _Listener(address, _Keeper)  # first, so that callers queue while we import
+    listener = _Listener(address, _Starter)  # first, so that callers queue while we import
     os.umask(usual_mask)
     # SGLang settles on its platform while it is imported, and ours comes forward only under the launcher.
     os.environ.update(cpu.ENVIRONMENT | os.environ | ENVIRONMENT | {"RADIXKV_RUNTIME": ""})

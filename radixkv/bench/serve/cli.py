@@ -3,16 +3,19 @@
 import json
 import math
 import os
+from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import click
+from click.decorators import FC
 
 from radixkv.bench.serve import contenders, report, text
-from radixkv.bench.serve.plan import Plan
+from radixkv.bench.serve.plan import Agenda
 from radixkv.bench.serve.workloads import GENERATED, Scale, Workload, replayed
 from radixkv.config.flags import without_secrets
+from radixkv.config.json_types import JsonObject
 from radixkv.harness import options
 from radixkv.harness.server import merged
 from radixkv.traces.reader import TraceError, read_trace
@@ -31,22 +34,47 @@ class _Preset(NamedTuple):
     limit_ms: int
 
 
+class _Options(NamedTuple):
+    """The command line. None stands for the preset's value."""
+
+    preset: str
+    only: tuple[str, ...]
+    workload: tuple[str, ...]
+    trace: tuple[Path, ...]
+    model: str | None
+    limit_ms: int | None
+    rate: float | None
+    requests: int | None
+    prompt_tokens: int | None
+    new_tokens: int
+    gpu_tokens: int | None
+    host_tokens: int | None
+    disk_mib: int | None
+    repeats: int | None
+    seed: int
+    server: tuple[str, ...]
+    hicache: list[JsonObject]
+    radixkv: JsonObject
+    flags: JsonObject
+    scratch: Path | None
+
+
 _PRESETS = {"quick": _Preset(40, 512, 2, 4, 1000), "full": _Preset(320, 1024, 3, 8, 2000)}
 
 
-def _choices(name: str, choices: tuple[str, ...], help: str) -> Any:
+def _choices(name: str, choices: tuple[str, ...], help: str) -> Callable[[FC], FC]:
     return click.option(name, type=click.Choice(choices, case_sensitive=False), multiple=True, help=help)
 
 
-def _number(name: str, low: int, high: int, help: str, default: int | None = None) -> Any:
+def _number(name: str, low: int, high: int, help: str, default: int | None = None) -> Callable[[FC], FC]:
     return click.option(name, type=click.IntRange(low, high), default=default, show_default=True, help=help)
 
 
-def _scale(preset: _Preset, given: dict[str, Any]) -> Scale:
-    prompt_tokens = given["prompt_tokens"] or preset.prompt_tokens
-    gpu_tokens = given["gpu_tokens"] or 4 * prompt_tokens
-    requests, host_tokens = given["requests"] or preset.requests, given["host_tokens"] or 2 * gpu_tokens
-    if gpu_tokens < 4 * max(prompt_tokens, 4 * given["new_tokens"]):
+def _scale(preset: _Preset, given: _Options) -> Scale:
+    prompt_tokens = given.prompt_tokens or preset.prompt_tokens
+    gpu_tokens = given.gpu_tokens or 4 * prompt_tokens
+    requests, host_tokens = given.requests or preset.requests, given.host_tokens or 2 * gpu_tokens
+    if gpu_tokens < 4 * max(prompt_tokens, 4 * given.new_tokens):
         raise options.Refusal(
             "--gpu-tokens must be at least 4 times --prompt-tokens and 16 times --new-tokens"
         )
@@ -60,17 +88,17 @@ def _scale(preset: _Preset, given: dict[str, Any]) -> Scale:
         raise options.Refusal(
             f"--host-tokens is over the limit of {_MAX_HOST_PROMPTS:,} times --prompt-tokens"
         )
-    return Scale(requests, prompt_tokens, given["new_tokens"], gpu_tokens, host_tokens)
+    return Scale(requests, prompt_tokens, given.new_tokens, gpu_tokens, host_tokens)
 
 
-def _workloads(given: dict[str, Any], scale: Scale, repeats: int) -> dict[str, Workload]:
-    chosen = {name: GENERATED[name] for name in given["workload"]}
-    for path in dict.fromkeys(given["trace"]):
+def _workloads(given: _Options, scale: Scale, repeats: int) -> dict[str, Workload]:
+    chosen = {name: GENERATED[name] for name in given.workload}
+    for path in dict.fromkeys(given.trace):
         try:
-            workload = replayed(read_trace(path, model=given["model"]))
+            workload = replayed(read_trace(path, model=given.model))
         except TraceError as error:
             raise options.Refusal(str(error)) from None
-        if any(len(workload(scale, given["seed"] + repeat)) < _FEWEST_REQUESTS for repeat in range(repeats)):
+        if any(len(workload(scale, given.seed + repeat)) < _FEWEST_REQUESTS for repeat in range(repeats)):
             raise options.Refusal(
                 f"{path} gives fewer than {_FEWEST_REQUESTS} requests of two blocks or more"
             )
@@ -78,20 +106,20 @@ def _workloads(given: dict[str, Any], scale: Scale, repeats: int) -> dict[str, W
     return chosen or dict(GENERATED)
 
 
-def _plan(given: dict[str, Any]) -> Plan:
-    preset, parts = _PRESETS[given["preset"]], given["only"] or _PARTS
-    if given["rate"] is not None and math.isnan(given["rate"]):
+def _plan(given: _Options) -> Agenda:
+    preset, parts = _PRESETS[given.preset], given.only or _PARTS
+    if given.rate is not None and math.isnan(given.rate):
         raise options.Refusal("--rate must be a number")
-    scale, repeats = _scale(preset, given), given["repeats"] or preset.repeats
+    scale, repeats = _scale(preset, given), given.repeats or preset.repeats
     workloads = _workloads(given, scale, repeats)
-    quick = given["preset"] == "quick"
+    quick = given.preset == "quick"
     arriving = dict([*workloads.items()][-1:]) if quick else workloads
-    return Plan(
+    return Agenda(
         scale,
-        given["seed"],
+        given.seed,
         repeats,
-        limit_ms=given["limit_ms"] or preset.limit_ms,
-        rate_per_s=given["rate"],
+        limit_ms=given.limit_ms or preset.limit_ms,
+        rate_per_s=given.rate,
         throughput=workloads if "throughput" in parts else {},
         arrivals=arriving if "arrivals" in parts else {},
         brief_arrivals=quick,
@@ -100,13 +128,13 @@ def _plan(given: dict[str, Any]) -> Plan:
     )
 
 
-def _against_url(plan: Plan, urls: tuple[str, ...], given: dict[str, Any]) -> dict[str, Any]:
+def _against_url(plan: Agenda, urls: tuple[str, ...], given: _Options) -> JsonObject:
     for name in ("server", "hicache", "radixkv", "disk_mib", "scratch"):
-        if given[name]:
+        if getattr(given, name):
             raise options.Refusal(f"--{name.replace('_', '-')} is for servers started here, not for a URL")
     if len(urls) > 2:
         raise options.Refusal("give one URL, or two for replicas of one model")
-    server = contenders.Running(urls, given["model"])
+    server = contenders.UrlContender(urls, given.model)
     notes = [
         f"The workloads assume pools of {plan.scale.gpu_tokens:,} and {plan.scale.host_tokens:,} tokens; "
         "give the server's own with --gpu-tokens and --host-tokens, or nothing may be evicted."
@@ -116,13 +144,13 @@ def _against_url(plan: Plan, urls: tuple[str, ...], given: dict[str, Any]) -> di
     return plan.run([server], {"model": server.endpoint.model}, notes)
 
 
-def _side_by_side(plan: Plan, given: dict[str, Any]) -> dict[str, Any]:
-    model, disk_mib = given["model"] or "seeded", given["disk_mib"] or plan.scale.host_tokens // 8
-    names = [name for name in contenders.NAMES if name in (given["server"] or contenders.NAMES)]
+def _side_by_side(plan: Agenda, given: _Options) -> JsonObject:
+    model, disk_mib = given.model or "seeded", given.disk_mib or plan.scale.host_tokens // 8
+    names = [name for name in contenders.NAMES if name in (given.server or contenders.NAMES)]
     for name in ("hicache", "radixkv"):
-        if given[name] and name not in names:
+        if getattr(given, name) and name not in names:
             raise options.Refusal(f"--{name} changes a server that --server leaves out")
-    settings = contenders.settings_of(names, plan.scale, disk_mib, given["hicache"], given["radixkv"])
+    settings = contenders.settings_of(names, plan.scale, disk_mib, given.hicache, given.radixkv)
     backends = {name: own["sglang"].get("hicache-storage-backend") for name, own in settings.items()}
     notes = [
         f"Sizes: {plan.scale.gpu_tokens:,} tokens in the GPU pool, {plan.scale.host_tokens:,} in host memory "
@@ -137,14 +165,14 @@ def _side_by_side(plan: Plan, given: dict[str, Any]) -> dict[str, Any]:
         "model": model,
         "sglang": version("sglang"),
         "disk_mib": disk_mib,
-        "flags": without_secrets(given["flags"]),
+        "flags": without_secrets(given.flags),
         # A remote tier's URL may hold a password.
-        "radixkv_changes": without_secrets({k: v for k, v in given["radixkv"].items() if k != "remote"}),
+        "radixkv_changes": without_secrets({k: v for k, v in given.radixkv.items() if k != "remote"}),
         "servers": {name: without_secrets(own["sglang"]) for name, own in settings.items()},
     }
-    with options.scratch_folder(given["scratch"], "serve") as folder:
+    with options.scratch_folder(given.scratch, "serve") as folder:
         click.echo(f"Starting {', '.join(settings)}...", err=True)
-        base = options.model_settings(model, given["flags"])
+        base = options.model_settings(model, given.flags)
         if model == "seeded":
             tokenizer = text.write_seeded_tokenizer(folder / "tokenizer")
             base = merged(base, {"sglang": {"skip-tokenizer-init": None, "tokenizer-path": str(tokenizer)}})
@@ -203,7 +231,7 @@ def _side_by_side(plan: Plan, given: dict[str, Any]) -> dict[str, Any]:
 @click.option(
     "--html", type=click.Path(dir_okay=False, writable=True, path_type=Path), help="Also write a page."
 )
-def command(urls: tuple[str, ...], as_json: bool, html: Path | None, **given: Any) -> None:
+def command(urls: tuple[str, ...], as_json: bool, html: Path | None, **values: Any) -> None:
     """Throughput, latency, hits and answers of a server under realistic workloads.
 
     With a URL, measures that OpenAI-compatible server; its key goes in RADIXKV_API_KEY. Without one, starts
@@ -212,6 +240,7 @@ def command(urls: tuple[str, ...], as_json: bool, html: Path | None, **given: An
     """
     if html and not (html.parent.is_dir() and os.access(html.parent, os.W_OK)):
         raise options.Refusal(f"cannot write {html}: its folder is missing or read-only")
+    given = _Options(**values)
     plan = _plan(given)
     result = _against_url(plan, urls, given) if urls else _side_by_side(plan, given)
     if as_json:

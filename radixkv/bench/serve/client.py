@@ -6,13 +6,14 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import aiohttp
 import httpx
 import msgspec
 from aiohttp.http import HttpProcessingError
 
+from radixkv.config.json_types import JsonObject
 from radixkv.harness.options import Refusal
 
 API_KEY_VARIABLE = "RADIXKV_API_KEY"
@@ -46,7 +47,7 @@ class _Delta(msgspec.Struct):
     reasoning: str | None = None
 
 
-class _Choice(msgspec.Struct):
+class _ChunkChoice(msgspec.Struct):
     delta: _Delta = msgspec.field(default_factory=_Delta)
     finish_reason: str | None = None
 
@@ -72,10 +73,10 @@ class _Extension(msgspec.Struct):
 
 
 class _Chunk(msgspec.Struct):
-    choices: list[_Choice] | None = None
+    choices: list[_ChunkChoice] | None = None
     usage: _Usage | None = None
     sglext: _Extension | None = None
-    error: Any = None
+    error: object = None
 
 
 def _take(sample: Sample, chunk: _Chunk, elapsed_s: float) -> None:
@@ -119,7 +120,7 @@ class Endpoint:
         # Other servers may refuse a field that they do not know.
         self._extras = {"return_cached_tokens_details": True} if listed.get("owned_by") == "sglang" else {}
 
-    def _first_model(self) -> dict[str, Any]:
+    def _first_model(self) -> JsonObject:
         try:
             reply = self._http.get(f"{self.url}/v1/models")
         except (httpx.HTTPError, httpx.InvalidURL, UnicodeError, OverflowError) as error:

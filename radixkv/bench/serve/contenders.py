@@ -5,13 +5,13 @@ import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import psutil
 
 from radixkv.bench.serve.client import Endpoint
 from radixkv.bench.serve.workloads import Scale
 from radixkv.bench.ttft import STOCK_FLAGS
+from radixkv.config.json_types import JsonObject
 from radixkv.engine.cuda import has_gpu
 from radixkv.harness.server import Server, merged
 
@@ -21,7 +21,7 @@ _EXTRA = "hicache-storage-backend-extra-config"
 CAPPED_BACKENDS = ("file", "fast_file")
 
 
-class Running:
+class UrlContender:
     """Someone else's server. It is never flushed, so every invocation sends text that it has not seen."""
 
     def __init__(self, urls: Sequence[str], model: str | None) -> None:
@@ -40,10 +40,10 @@ class Running:
         yield next(iter(self._others), None)
 
 
-class Started:
+class LocalContender:
     salt = 0
 
-    def __init__(self, name: str, settings: Mapping[str, Any], folder: Path) -> None:
+    def __init__(self, name: str, settings: JsonObject, folder: Path) -> None:
         self.name = name
         self._settings = settings
         self._folder = folder
@@ -83,16 +83,16 @@ class Started:
             yield self._endpoint(server)
 
 
-Contender = Running | Started
+Contender = UrlContender | LocalContender
 
 
 def settings_of(
     names: Sequence[str],
     scale: Scale,
     disk_mib: int,
-    hicache_variants: Sequence[Mapping[str, Any]],
-    our_changes: Mapping[str, Any],
-) -> dict[str, dict[str, Any]]:
+    hicache_variants: Sequence[JsonObject],
+    our_changes: JsonObject,
+) -> dict[str, JsonObject]:
     """What sets each contender apart. Several variants of HiCache are numbered from 1."""
     common = {name: STOCK_FLAGS[name] for name in ("page-size", "enable-metrics")}
     common["max-total-tokens"] = scale.gpu_tokens
@@ -103,7 +103,7 @@ def settings_of(
         # Stock has no write budget, and a day's traffic passes here in minutes.
         "nvme": {"size": f"{disk_mib}MiB", "drive-writes-per-day": "unlimited"},
     }
-    settings: dict[str, dict[str, Any]] = {}
+    settings: dict[str, JsonObject] = {}
     for name in names:
         if name == "hicache":
             for number, variant in enumerate(hicache_variants or [{}], 1):
@@ -125,10 +125,10 @@ def settings_of(
 
 @contextmanager
 def start(
-    settings: Mapping[str, Mapping[str, Any]], base: Mapping[str, Any], folder: Path
-) -> Iterator[list[Started]]:
+    settings: Mapping[str, JsonObject], base: JsonObject, folder: Path
+) -> Iterator[list[LocalContender]]:
     """All run at once, so that they can take turns. An idle one uses no CPU."""
-    contenders = [Started(name, merged(own, base), folder / name) for name, own in settings.items()]
+    contenders = [LocalContender(name, merged(own, base), folder / name) for name, own in settings.items()]
     with ExitStack() as running:
         for contender in contenders:
             running.push(contender.server).spawn()

@@ -3,11 +3,16 @@
 import math
 from collections import Counter
 from contextlib import suppress
-from typing import Any
+from typing import TypedDict
 
 from prometheus_client.parser import text_string_to_metric_families
 
 Counts = Counter[tuple[str, str]]  # by series and, for radixkv's, by tier or mode
+
+
+class Movement(TypedDict):
+    preemptions: int | None
+    tiers: dict[str, dict[str, int | None]]
 
 
 def parse(text: str) -> Counts:
@@ -25,7 +30,7 @@ def parse(text: str) -> Counts:
     return counts
 
 
-def movement(before: Counts, after: Counts) -> dict[str, Any]:
+def movement(before: Counts, after: Counts) -> Movement:
     """None stands for what the server does not count. SGLang starts a series when it first moves."""
     if not any(name.startswith("sglang:") for name, _ in after):
         return {"preemptions": None, "tiers": {}}

@@ -6,20 +6,20 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import product
-from typing import Any
 
 from xxhash import xxh3_64_intdigest
 
 from radixkv.bench.serve import counters, figures
 from radixkv.bench.serve.client import Ask, Endpoint, Sample
 from radixkv.bench.serve.contenders import NO_CACHE, Contender
-from radixkv.bench.serve.questions import ANSWER_TOKENS, Question, questions
+from radixkv.bench.serve.questions import ANSWER_TOKENS, QuizQuestion, questions
 from radixkv.bench.serve.text import Piece, render
 from radixkv.bench.serve.workloads import Request, Scale, Workload, arrival_times, with_background
+from radixkv.config.json_types import JsonObject
 from radixkv.harness.options import Refusal
 from radixkv.harness.server import ServerError
 
-Run = dict[str, Any]
+Run = JsonObject  # as it stands in the JSON result
 
 _FIRST_CLIENTS = 4
 _LOAD = 0.7  # of the slowest contender's throughput, when no rate is given
@@ -82,13 +82,15 @@ class Bench:
         for contender in self._turns(0, "Warming up"):
             self._warm_up(contender.endpoint, contender, "first")
 
-    def _measure(self, contender: Contender, asks: list[Ask], **load: Any) -> tuple[list[Sample], Run]:
+    def _measure(
+        self, contender: Contender, asks: list[Ask], clients: int = 1, times_s: Sequence[float] | None = None
+    ) -> tuple[list[Sample], Run]:
         endpoint, warm = contender.endpoint, len(asks) // 4
         contender.reset()
-        endpoint.send(asks[:warm], clients=load.get("clients", 1))
+        endpoint.send(asks[:warm], clients=clients)
         before, cpu_before_s = counters.parse(endpoint.metrics()), contender.cpu_s()
         started = time.perf_counter()
-        samples = endpoint.send(asks[warm:], **load)
+        samples = endpoint.send(asks[warm:], clients=clients, times_s=times_s)
         elapsed_s, cpu_s = time.perf_counter() - started, contender.cpu_s()
         return samples, {
             "requests_per_s": sum(not sample.error for sample in samples) / elapsed_s,
@@ -167,9 +169,12 @@ class Bench:
                     "contender": contender.name,
                     "repeat": repeat,
                     "answers": _score(asked[part], samples[part], (reference or answers["cold"])[part]),
-                } | figures.of_samples(samples[part])
+                    **figures.of_samples(samples[part]),
+                }
 
-    def _walk(self, contender: Contender, asked: list[Question], reroute: bool) -> dict[str, list[Sample]]:
+    def _walk(
+        self, contender: Contender, asked: list[QuizQuestion], reroute: bool
+    ) -> dict[str, list[Sample]]:
         endpoint, scale = contender.endpoint, self.scale
         asks = [Ask(question.prompt, ANSWER_TOKENS) for question in asked]
         contender.reset()
@@ -195,7 +200,7 @@ class Bench:
 
 
 def _score(
-    asked: list[Question], samples: list[Sample], reference: list[Sample]
+    asked: list[QuizQuestion], samples: list[Sample], reference: list[Sample]
 ) -> dict[str, dict[str, int]]:
     scores = {question.kind: {"asked": 0, "same": 0, "correct": 0} for question in asked}
     for question, sample, expected in zip(asked, samples, reference, strict=True):

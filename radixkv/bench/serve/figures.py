@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Sequence
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 
@@ -12,7 +12,32 @@ PREFIXES = ("cold", "local", "restored")
 HIT_TIERS = ("gpu", "host-memory", "storage")
 
 
-def _percentiles_ms(times_s: Sequence[float]) -> dict[str, Any]:
+class Percentiles(TypedDict):
+    count: int
+    p50: float | None
+    p95: float | None
+
+
+class Spread(TypedDict):
+    median: float
+    min: float
+    max: float
+
+
+class SampleFigures(TypedDict):
+    requests: int
+    failed: int
+    first_error: str | None
+    prompt_tokens: int | None
+    hit_rate: float | None
+    hit_rate_by_tier: dict[str, float] | None
+    first_token_ms: Percentiles
+    first_token_ms_by_prefix: dict[str, Percentiles]
+    end_to_end_ms: Percentiles
+    decode_tokens_per_s: float | None
+
+
+def _percentiles_ms(times_s: Sequence[float]) -> Percentiles:
     p50, p95 = (np.percentile(times_s, [50, 95]) * 1000).tolist() if times_s else (None, None)
     return {"count": len(times_s), "p50": p50, "p95": p95}
 
@@ -26,7 +51,7 @@ def _prefix(sample: Sample) -> str | None:
     return "restored" if sum(sample.tiers.values()) > sample.tiers["gpu"] else "local"
 
 
-def of_samples(samples: Sequence[Sample]) -> dict[str, Any]:
+def of_samples(samples: Sequence[Sample]) -> SampleFigures:
     good = [sample for sample in samples if not sample.error]
     prompt_tokens = sum(sample.prompt_tokens or 0 for sample in good)
     by_tier = None
@@ -58,6 +83,6 @@ def of_samples(samples: Sequence[Sample]) -> dict[str, Any]:
     }
 
 
-def spread(values: Sequence[float | None]) -> dict[str, float] | None:
+def spread(values: Sequence[float | None]) -> Spread | None:
     known = [value for value in values if value is not None]
     return {"median": statistics.median(known), "min": min(known), "max": max(known)} if known else None

@@ -6,7 +6,6 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
-from typing import Any
 
 import psutil
 from rich.console import Console
@@ -18,6 +17,7 @@ from radixkv.bench.serve.contenders import Contender
 from radixkv.bench.serve.experiments import Bench, Run
 from radixkv.bench.serve.workloads import Scale, Workload
 from radixkv.config.errors import printable
+from radixkv.config.json_types import JsonObject
 from radixkv.config.size import format_bytes
 from radixkv.engine.cuda import has_gpu
 
@@ -25,7 +25,7 @@ RESULT_VERSION = 1
 
 
 @dataclass(frozen=True)
-class Plan:
+class Agenda:
     scale: Scale
     seed: int
     repeats: int
@@ -37,7 +37,7 @@ class Plan:
     questions: int  # in each repeat; 0 leaves out the states
     reroute: bool
 
-    def run(self, contenders: Sequence[Contender], setup: dict[str, Any], notes: list[str]) -> dict[str, Any]:
+    def run(self, contenders: Sequence[Contender], setup: JsonObject, notes: list[str]) -> JsonObject:
         arrival_repeats = 1 if self.brief_arrivals else self.repeats
         arrival_requests = max(8, self.scale.requests // 2) if self.brief_arrivals else self.scale.requests
         turns = 1 + self.repeats * len(self.throughput) + 2 * arrival_repeats * len(self.arrivals)

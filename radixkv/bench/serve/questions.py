@@ -10,7 +10,7 @@ ANSWER_TOKENS = 16
 _LINE_TOKENS = 14
 
 
-class Question(NamedTuple):
+class QuizQuestion(NamedTuple):
     kind: str
     prompt: str
     answer: str
@@ -28,7 +28,7 @@ _FORMS = {
 }
 
 
-def questions(count: int, prompt_tokens: int, salt: int) -> list[Question]:
+def questions(count: int, prompt_tokens: int, salt: int) -> list[QuizQuestion]:
     """Retrieval and code questions in turn, each about a document of its own."""
     random = np.random.default_rng(salt)
     lines = min(max(2, prompt_tokens // _LINE_TOKENS), len(WORDS) ** 2)
@@ -41,5 +41,5 @@ def questions(count: int, prompt_tokens: int, salt: int) -> list[Question]:
         ]
         asked = facts[random.integers(lines)]
         document = "\n".join(line.format(*fact) for fact in facts)
-        made.append(Question(kind, f"{document}\n\n{question.format(*asked)}", str(asked[2])))
+        made.append(QuizQuestion(kind, f"{document}\n\n{question.format(*asked)}", str(asked[2])))
     return made

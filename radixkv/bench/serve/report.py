@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jinja2
 from rich import box
@@ -10,9 +10,10 @@ from rich.console import Console
 from rich.table import Table as RichTable
 
 from radixkv.bench.serve.experiments import Run
-from radixkv.bench.serve.figures import HIT_TIERS, PREFIXES, spread
+from radixkv.bench.serve.figures import HIT_TIERS, PREFIXES, Spread, spread
 from radixkv.bench.serve.summary import best_runs, grouped
 from radixkv.config.errors import printable
+from radixkv.config.json_types import JsonObject
 from radixkv.config.size import format_bytes
 
 UNKNOWN = "-"
@@ -31,11 +32,12 @@ class Table(NamedTuple):
     rows: list[list[str]]
 
 
-def _values(runs: Sequence[Run], path: str) -> list[Any]:
-    values: list[Any] = list(runs)
-    for key in path.split("."):
-        values = [(value or {}).get(key) for value in values]
-    return values
+def _values(runs: Sequence[Run], path: str) -> list[float]:
+    """The numbers at a dotted path, of the runs that have one."""
+    *sections, name = path.split(".")
+    for key in sections:
+        runs = [run[key] for run in runs if run.get(key)]
+    return [run[name] for run in runs if run.get(name) is not None]
 
 
 def _median(runs: Sequence[Run], path: str, form: Format = _WHOLE) -> str:
@@ -43,10 +45,10 @@ def _median(runs: Sequence[Run], path: str, form: Format = _WHOLE) -> str:
     return form(found["median"]) if found else UNKNOWN
 
 
-def _ranged(found: dict[str, float] | None, form: Format = _WHOLE) -> str:
+def _ranged(found: Spread | None, form: Format = _WHOLE) -> str:
     if not found:
         return UNKNOWN
-    low, middle, high = (form(found[key]) for key in ("min", "median", "max"))
+    low, middle, high = map(form, (found["min"], found["median"], found["max"]))
     return middle if low == high else f"{middle} ({low}\N{EN DASH}{high})"
 
 
@@ -55,7 +57,7 @@ def _p50_p95(runs: Sequence[Run], path: str) -> str:
     return p50 if p50 == UNKNOWN else f"{p50} / {_median(runs, f'{path}.p95')}"
 
 
-def _throughput_tables(result: dict[str, Any]) -> Iterator[Table]:
+def _throughput_tables(result: JsonObject) -> Iterator[Table]:
     groups = grouped(best_runs(result["throughput"]), "workload", "contender")
     labels = ["Workload", "Server"]
     yield Table(
@@ -163,12 +165,12 @@ def _states_table(runs: list[Run]) -> Table:
     )
 
 
-def tables(result: dict[str, Any]) -> list[Table]:
+def tables(result: JsonObject) -> list[Table]:
     made = [*_throughput_tables(result), _arrivals_table(result["arrivals"]), _states_table(result["states"])]
     return [table for table in made if table.rows]
 
 
-def show(result: dict[str, Any]) -> None:
+def show(result: JsonObject) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = 160
@@ -184,7 +186,7 @@ def show(result: dict[str, Any]) -> None:
         console.print(printable(note))
 
 
-def html(result: dict[str, Any]) -> str:
+def html(result: JsonObject) -> str:
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,

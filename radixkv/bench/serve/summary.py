@@ -2,17 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any
 
 from radixkv.bench.serve.contenders import OURS
 from radixkv.bench.serve.experiments import Run
-from radixkv.bench.serve.figures import spread
+from radixkv.bench.serve.figures import Spread, spread
+
+Headline = dict[str, dict[str, dict[str, Spread | None]]]  # by workload, contender and figure
 
 
-def grouped(runs: Iterable[Run], *keys: str) -> dict[tuple[Any, ...], list[Run]]:
+def grouped(runs: Iterable[Run], *keys: str) -> dict[tuple[str, ...], list[Run]]:
     groups = defaultdict(list)
     for run in runs:
-        groups[tuple(run[key] for key in keys)].append(run)
+        groups[tuple(str(run[key]) for key in keys)].append(run)
     return groups
 
 
@@ -24,13 +25,13 @@ def best_runs(runs: Iterable[Run]) -> list[Run]:
     ]
 
 
-def headline(runs: Iterable[Run]) -> dict[str, dict[str, Any]]:
+def headline(runs: Iterable[Run]) -> Headline:
     """A repeat that kept the limit under no load counts as 0, and gives no gain."""
     rates = {
         key: [run["requests_per_s"] * run["within_limit"] for run in repeats]
         for key, repeats in grouped(best_runs(runs), "workload", "contender").items()
     }
-    result: dict[str, dict[str, Any]] = defaultdict(dict)
+    result: Headline = defaultdict(dict)
     for (workload, contender), theirs in rates.items():
         pairs = zip(rates.get((workload, OURS), ()) if contender != OURS else (), theirs, strict=False)
         result[workload][contender] = {

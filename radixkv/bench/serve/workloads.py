@@ -50,7 +50,7 @@ Prompts = Iterator[list[Piece]]
 Workload = Callable[[Scale, int], list[Request]]
 
 
-class _Source:
+class _Draws:
     def __init__(self, seed: int) -> None:
         self._random = np.random.default_rng(seed)
         self._labels = itertools.count()
@@ -66,56 +66,56 @@ class _Source:
         return int((count + 1) ** self._random.random()) - 1
 
 
-def _system_prompt(scale: Scale, source: _Source) -> Prompts:
+def _system_prompt(scale: Scale, draws: _Draws) -> Prompts:
     """Two applications, each with its own long instructions. These fit the GPU pool."""
-    systems = [source.new(scale.prompt_tokens * 7 // 8) for _ in range(2)]
+    systems = [draws.new(scale.prompt_tokens * 7 // 8) for _ in range(2)]
     while True:
-        yield [systems[source.popular(2)], source.new(scale.prompt_tokens // 8)]
+        yield [systems[draws.popular(2)], draws.new(scale.prompt_tokens // 8)]
 
 
-def _rag(scale: Scale, source: _Source) -> Prompts:
+def _rag(scale: Scale, draws: _Draws) -> Prompts:
     """A topic always retrieves the same best passage, usually the same second, and any third."""
-    instructions, size = source.new(scale.prompt_tokens // 4), scale.prompt_tokens // 4
-    passages = [source.new(size) for _ in range(scale.working_set(size))]
+    instructions, size = draws.new(scale.prompt_tokens // 4), scale.prompt_tokens // 4
+    passages = [draws.new(size) for _ in range(scale.working_set(size))]
     while True:
-        best = 2 * source.popular(len(passages) // 2)
-        second = best + 1 if source.below(4) else source.below(len(passages))
-        found = (passages[index] for index in (best, second, source.below(len(passages))))
-        yield [instructions, *found, source.new(_QUESTION_TOKENS)]
+        best = 2 * draws.popular(len(passages) // 2)
+        second = best + 1 if draws.below(4) else draws.below(len(passages))
+        found = (passages[index] for index in (best, second, draws.below(len(passages))))
+        yield [instructions, *found, draws.new(_QUESTION_TOKENS)]
 
 
-def _long_documents(scale: Scale, source: _Source) -> Prompts:
+def _long_documents(scale: Scale, draws: _Draws) -> Prompts:
     """Questions about documents that are equally popular."""
     size = 2 * scale.prompt_tokens
-    documents = [source.new(size) for _ in range(scale.working_set(size))]
+    documents = [draws.new(size) for _ in range(scale.working_set(size))]
     while True:
-        yield [documents[source.below(len(documents))], source.new(_QUESTION_TOKENS)]
+        yield [documents[draws.below(len(documents))], draws.new(_QUESTION_TOKENS)]
 
 
-def _code_repository(scale: Scale, source: _Source) -> Prompts:
+def _code_repository(scale: Scale, draws: _Draws) -> Prompts:
     """A repository's files lead each prompt. One request in three follows an edit to one of them."""
     files, size = 6, scale.prompt_tokens // 4
-    repositories = [[source.new(size) for _ in range(files)] for _ in range(scale.working_set(files * size))]
+    repositories = [[draws.new(size) for _ in range(files)] for _ in range(scale.working_set(files * size))]
     while True:
-        repository = repositories[source.popular(len(repositories))]
-        if not source.below(3):
-            repository[source.below(files)] = source.new(size)
-        yield [*repository, source.new(_QUESTION_TOKENS)]
+        repository = repositories[draws.popular(len(repositories))]
+        if not draws.below(3):
+            repository[draws.below(files)] = draws.new(size)
+        yield [*repository, draws.new(_QUESTION_TOKENS)]
 
 
-def _agents(scale: Scale, source: _Source) -> Prompts:
+def _agents(scale: Scale, draws: _Draws) -> Prompts:
     """Conversations share their tools and grow by a turn at a time. A new one replaces each that ends."""
     turns, size = 12, scale.prompt_tokens // 8
-    tools = source.new(scale.prompt_tokens // 2)
+    tools = draws.new(scale.prompt_tokens // 2)
     conversations = [
-        [source.new(size) for _ in range(source.below(turns))]
+        [draws.new(size) for _ in range(draws.below(turns))]
         for _ in range(scale.working_set(size * turns / 2))
     ]
     while True:
-        history = conversations[source.below(len(conversations))]
+        history = conversations[draws.below(len(conversations))]
         if len(history) == turns:
             history.clear()
-        history.append(source.new(size))
+        history.append(draws.new(size))
         yield [tools, *history]
 
 
@@ -128,8 +128,8 @@ def _requests(prompts: Prompts, scale: Scale) -> list[Request]:
     return requests
 
 
-def _generated(prompts: Callable[[Scale, _Source], Prompts]) -> Workload:
-    return lambda scale, seed: _requests(prompts(scale, _Source(seed)), scale)
+def _generated(prompts: Callable[[Scale, _Draws], Prompts]) -> Workload:
+    return lambda scale, seed: _requests(prompts(scale, _Draws(seed)), scale)
 
 
 GENERATED = {
@@ -153,7 +153,7 @@ def replayed(trace: Trace) -> Workload:
         one_in = max(1, min(one_in, len(trace) // scale.requests))
         # Conversations differ in length, so the stretch is generous.
         stretch = 2 * one_in * scale.requests
-        start = _Source(seed).below(max(1, len(trace) - stretch * 2 // 3))
+        start = _Draws(seed).below(max(1, len(trace) - stretch * 2 // 3))
         paths = scale_down(trace.requests[start : start + stretch], one_in, merge)
         return _requests(([Piece(block, tokens) for block in path.tolist()] for path in paths), scale)
 
