@@ -113,6 +113,12 @@ def write_manifest(path: Path, manifest: Manifest) -> None:
     sync_folder(path)
 
 
+def _make_folder(path: Path) -> None:
+    """Makes a rank's folder and the server's folder around it, for this user alone."""
+    path.parent.mkdir(0o700, parents=True, exist_ok=True)
+    path.mkdir(0o700, exist_ok=True)
+
+
 def sync_folder(path: Path) -> None:
     fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
     try:
@@ -168,7 +174,7 @@ class Folder:
         self.undeletable_files = 0
         self._creating = threading.Lock()
         self.released = False
-        path.mkdir(0o700, parents=True, exist_ok=True)
+        _make_folder(path)
         read_manifest(path)  # an unknown version is refused before even the lock is written
         self._lock = take_lock(path)
         try:
@@ -256,7 +262,7 @@ class Folder:
         """Takes the folder again if it, or its lock, was deleted under us."""
         self.require_ownership()
         if not self._lock.is_linked():
-            self.path.mkdir(0o700, parents=True, exist_ok=True)
+            _make_folder(self.path)
             read_manifest(self.path)
             self._lock = take_lock(self.path)
 

@@ -15,11 +15,11 @@ needs_server = pytest.mark.skipif(not remote_server.program(), reason=remote_ser
 PASSWORD = "s3cret p@ss/word"
 
 
-def open_remote(settings, identity=b"model", block_bytes=BLOCK_BYTES):
+def open_remote(settings, identity=b"model", block_bytes=BLOCK_BYTES, owed_path=None):
     remote = Remote.model_validate({"timeout-s": WAIT_S} | settings)
     server = Valkey(remote.name, *remote.address, remote.cluster, remote.tls_ca, remote.timeout_s)
     timing = Timing(hang_s=remote.timeout_s, retry_s=0.01, max_retry_s=0.05, write_wait_s=0.02)
-    return RemoteStore(server, identity=identity, block_bytes=block_bytes, timing=timing)
+    return RemoteStore(server, identity=identity, block_bytes=block_bytes, timing=timing, owed_path=owed_path)
 
 
 def names(keys, namespace=0, identity=b"model"):

@@ -212,6 +212,23 @@ def test_a_really_read_only_disk(tmp_path):
     assert (words[0], words[-3:]) == ("StoreUnusable", ["Read-only", "file", "system"])
 
 
+def test_a_disk_that_turns_read_only_between_runs_fails_only_with_store_unusable(tmp_path):
+    script = """
+import subprocess, sys
+from radixkv.store.admin import empty_spare_ranks
+fill = "from tests.store.blocks import *; heals(open_store(sys.argv[1]), chain(1, 4))"
+for rank in ("rank-0", "rank-1"):
+    subprocess.run([sys.executable, "-c", f"import sys; {fill}", folder / "kv" / rank], check=True)
+print(oct((folder / "kv").stat().st_mode & 0o777))
+subprocess.run(["mount", "-o", "remount,ro", folder], check=True)
+for path in (folder / "kv", folder / "new" / "kv"):
+    empty_spare_ranks(path, 1)
+    try: open_store(path / "rank-0")
+    except Exception as error: print(type(error).__name__)
+"""
+    assert on_own_file_system(tmp_path, "-t tmpfs", script) == ["0o700", "StoreUnusable", "StoreUnusable"]
+
+
 def test_a_file_system_without_direct_io_or_preallocation(tmp_path):
     script = "store = open_store(folder)\nprint(heals(store, chain(1, 40)), store.stats()['direct_io'])"
     assert on_own_file_system(tmp_path, "-t ramfs", script) == ["True", "0"]

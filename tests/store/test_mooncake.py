@@ -7,7 +7,10 @@ from pathlib import Path
 
 import pytest
 
+from tests.programs import MOONCAKE_LIBRARIES, needs
 
+
+@needs(*MOONCAKE_LIBRARIES)
 @pytest.mark.skipif(not find_spec("mooncake"), reason="Mooncake is not installed")
 def test_mooncake_over_tcp_shares_heals_purges_and_survives_a_hung_master(tmp_path):
     done = subprocess.run(

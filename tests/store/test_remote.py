@@ -1,5 +1,6 @@
 """The remote store on real servers: a single one, one with TLS and a password, and a cluster."""
 
+import os
 import signal
 import threading
 import time
@@ -13,9 +14,10 @@ from hypothesis import strategies as st
 from radixkv.config.remote import Remote
 from radixkv.engine.scheduler.sglang_store import open_store
 from radixkv.harness.remote_server import RemoteServer
-from radixkv.store import Meta, StoreUnusable
+from radixkv.store import Meta, StoreError, StoreUnusable
 from radixkv.store.remote import store as remote_store
-from radixkv.store.remote.valkey import Valkey
+from radixkv.store.remote.purges import OwedPurges, Purge
+from radixkv.store.remote.valkey import Valkey, ValkeyConnection
 from tests.store.blocks import BLOCK_BYTES, Memory, chain, content, impatient, outcome, until
 from tests.store.remote import (
     PASSWORD,
@@ -258,6 +260,94 @@ def test_random_use_agrees_with_a_set_of_paths_and_their_side_chains(server, sto
     play()
 
 
+@on_both_shapes
+def test_many_purges_share_one_scan(server, store, monkeypatch):
+    spaces, fork = [tenant << 32 for tenant in range(1, 7)], np.concatenate([KEYS[:2], chain(2, 2)])
+    for space in spaces:
+        assert put(store, KEYS[:4], space) == put(store, fork, space) == (4, None)
+    scans, scan = [], ValkeyConnection._scan
+    monkeypatch.setattr(ValkeyConnection, "_scan", lambda *given: scans.append(1) or scan(*given))
+    targets = [(0, KEYS[:3]), (1, KEYS[:3]), (1, fork), (2, None), (2, fork), (3, KEYS[:0]), (5, fork[:1])]
+    purge = store.purge_many((spaces[at], TENANT, prefix) for at, prefix in targets)
+    assert (outcome(purge), len(scans)) == ((0, None), 1)
+    left = [(find(store, KEYS, space), find(store, fork, space)) for space in spaces]
+    assert left == [(2, 4), (0, 0), (0, 0), (4, 4), (4, 4), (0, 0)]
+
+
+@pytest.mark.parametrize("next_identity", [b"model", b"other weights"])
+def test_a_purge_that_a_frozen_server_missed_is_taken_up_after_a_restart(
+    own_server, connect, tmp_path, monkeypatch, next_identity
+):
+    owed = tmp_path / "state" / "owed"
+    store = connect(own_server.settings, owed_path=owed)
+    for tenant in (1, 2, 3):
+        put(store, KEYS, tenant << 32)
+    own_server.signal(signal.SIGSTOP)
+    with impatient(store):
+        until(lambda: store.find(KEYS, 0).wait(30) and not store.available)
+    synced = []
+    monkeypatch.setattr(os, "fsync", lambda fd: synced.append(os.readlink(f"/proc/self/fd/{fd}")))
+    assert outcome(store.purge(1 << 32, TENANT)) == (0, "unavailable")
+    assert set(synced) == {str(owed), str(owed.parent), str(tmp_path)}
+    store.purge(2 << 32, TENANT, KEYS[:1])
+    assert (store.purges_owed, store.purge_error) == (2, "unavailable")
+    store.close(0)
+
+    store = connect(own_server.settings, next_identity, owed_path=owed)
+    assert (store.purges_owed, store.available) == (2, False)
+    asked = [store.find(KEYS, 1 << 32), store.holds(KEYS, 1 << 32), start_get(store, KEYS, 1 << 32)]
+    assert [outcome(transfer) for transfer in asked] == [(0, "unavailable")] * 3
+    own_server.signal(signal.SIGCONT)
+    until(lambda: store.available)
+    assert set(own_server.names()) == set(names(KEYS, 3 << 32))
+    assert (store.purges_owed, store.purge_error, owed.exists()) == (0, None, False)
+
+
+def test_a_purge_that_the_server_refuses_is_tried_until_it_is_confirmed(own_server, connect):
+    store = connect(own_server.settings)
+    put(store, KEYS)
+    own_server.command("ACL", "SETUSER", "default", "-unlink")
+    assert (outcome(store.purge()), store.purges_owed, find(store, KEYS)) == ((0, "io"), 1, 0)
+    assert store.purge_error
+    own_server.command("ACL", "SETUSER", "default", "+unlink")
+    until(lambda: not store.purges_owed)
+    assert own_server.names() == []
+
+
+def test_a_purge_that_is_asked_for_again_stays_owed_when_the_first_is_confirmed(tmp_path):
+    purge = Purge("0" * 32, 0, 0, (2**64 - 1,))
+    owed = OwedPurges(tmp_path / "owed", "1" * 32)
+    (first, _), _ = owed.add([purge]), owed.add([purge])
+    owed.confirm(first)
+    assert list(owed.snapshot()) == list(OwedPurges(tmp_path / "owed", "1" * 32).snapshot()) == [purge]
+
+
+def test_a_purge_that_cannot_be_recorded_is_an_error_and_still_runs(server, connect, tmp_path):
+    store = connect(server.settings, owed_path=tmp_path / "state" / "owed")
+    put(store, KEYS)
+    (tmp_path / "state").write_text("in the way")
+    with pytest.raises(StoreError, match=r"cannot record a purge in .*state/owed"):
+        store.purge()
+    until(lambda: not store.purges_owed)
+    assert server.names() == []
+    with pytest.raises(StoreUnusable, match="Is a directory"):
+        connect(server.settings, owed_path=tmp_path)
+
+
+@pytest.mark.parametrize(
+    "text", [b'{"identity":"ab', b"\0\xff", b'{"identity":"*","namespace":0,"mask":0,"prefix":[]}']
+)
+def test_a_damaged_record_of_purges_costs_this_models_blocks_and_no_others(
+    server, store, connect, tmp_path, text
+):
+    put(store, KEYS, 5)
+    put(connect(server.settings, b"other"), KEYS)
+    (tmp_path / "owed").write_bytes(text)
+    restarted = connect(server.settings, owed_path=tmp_path / "owed")
+    until(lambda: restarted.available)
+    assert set(server.names()) == set(names(KEYS, identity=b"other"))
+
+
 def test_a_server_that_dies_in_a_read_costs_hits_and_is_found_again(own_server, connect, caplog):
     store = connect(own_server.settings)
     assert heals(store, KEYS)
@@ -285,8 +375,8 @@ def test_a_hung_server_holds_no_pages_and_comes_back_with_its_blocks(own_server,
     purge = store.purge(1, 1)
     assert (cancelled.done, cancelled.error, waiting.done) == (True, "cancelled", False)
     with impatient(store):
-        until(lambda: not store.available)
-    assert (outcome(waiting)[0], store.stats()["state"]) == (0, "failed")
+        until(lambda: store.stats()["state"] == "failed")
+    assert outcome(waiting)[0] == 0
     assert outcome(purge) == (0, "unavailable")
     for transfer in (cancelled, waiting):
         transfer.memory.fill(chain(2, 4))

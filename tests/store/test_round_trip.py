@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from radixkv.store import Meta, Pages, queue
+from radixkv.store import Meta, Pages, native, queue
 from radixkv.store.calls import Calls
 from tests.store.blocks import (
     BLOCK_BYTES,
@@ -169,6 +169,29 @@ def test_the_admin_switch_keeps_the_blocks(store):
     assert get(store, chain(1, 4)) == put(store, chain(2, 4)) == (0, "unavailable")
     store.set_enabled(True)
     assert get(store, chain(1, 4)) == (4, None)
+
+
+@pytest.mark.parametrize("cause", ["switch", "breaker"])
+def test_a_read_that_is_cut_short_blames_neither_its_blocks_nor_the_disk(opened, faults, cause):
+    store = opened(timing=replace(QUICK, retry_s=1e9))
+    put(store, chain(1, 64))
+    faults.set("read", hang=True)
+    reading = start_get(store, chain(1, 64))
+    until(lambda: faults.hanging == queue.READ_DEPTH)
+    if cause == "switch":
+        store.set_enabled(False)
+    else:
+        with store._queue.lock:
+            store._health.trip("read", "other reads failed")
+            store._queue.enforce_breakers()
+    faults.heal()
+    assert outcome(reading) == (4 * queue.READ_DEPTH, "unavailable")
+    assert (store.used_blocks, store.stats()["corrupt_blocks_total"]) == (64, 0)
+
+
+def test_an_xxhash_without_the_c_functions_is_named():
+    with pytest.raises(ImportError, match=r"xxhash \S+ does not export XXH3_renamed"):
+        native.xxhash_function("XXH3_renamed")
 
 
 def test_empty_chains_are_fine(store):

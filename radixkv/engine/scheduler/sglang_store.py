@@ -9,7 +9,8 @@ import sys
 import threading
 from collections.abc import Iterator
 from importlib.util import find_spec
-from typing import Any
+from pathlib import Path
+from typing import Protocol
 
 from radixkv.config.remote import Remote
 from radixkv.store import StoreUnusable
@@ -17,6 +18,7 @@ from radixkv.store.health import Timing
 from radixkv.store.memory import Buffer
 from radixkv.store.remote import RemoteStore
 from radixkv.store.remote.backend import Backend, BackendError, BackendFull
+from radixkv.store.remote.purges import PurgeGroup
 
 _MAX_RETRY_S = 5.0  # a probe costs a server next to nothing
 _NO_ROOM, _TOO_LONG, _NOT_READY, _NOT_FOUND, _EXISTS = -200, -600, -703, -704, -705  # Mooncake's error codes
@@ -28,8 +30,13 @@ sys.exit(MooncakeDistributedStore().setup(*json.load(sys.stdin)))
 """
 
 
-def open_store(remote: Remote, *, identity: bytes, block_bytes: int) -> RemoteStore:
-    """Returns at once, whether or not the server is up. Raises StoreUnusable for what waiting cannot mend."""
+def open_store(
+    remote: Remote, *, identity: bytes, block_bytes: int, owed_path: Path | None = None
+) -> RemoteStore:
+    """Opens the store at once, whether or not the server is up. `owed_path` keeps unconfirmed purges.
+
+    Raises StoreUnusable for a fault that waiting cannot mend.
+    """
     server: Backend
     if remote.tls_ca:
         try:
@@ -46,7 +53,27 @@ def open_store(remote: Remote, *, identity: bytes, block_bytes: int) -> RemoteSt
     else:
         raise StoreUnusable("the mooncake back end needs the package mooncake-transfer-engine")
     timing = Timing(hang_s=remote.timeout_s, max_retry_s=_MAX_RETRY_S)
-    return RemoteStore(server, identity=identity, block_bytes=block_bytes, timing=timing)
+    return RemoteStore(server, identity=identity, block_bytes=block_bytes, timing=timing, owed_path=owed_path)
+
+
+class MooncakeClient(Protocol):
+    """What we call of `MooncakeDistributedStore`. A negative result is an error code."""
+
+    def register_buffer(self, address: int, size_bytes: int, /) -> int: ...
+
+    def batch_is_exist(self, names: list[str], /) -> list[int]: ...
+
+    def batch_get_into(self, names: list[str], addresses: list[int], sizes: list[int], /) -> list[int]: ...
+
+    def batch_put_from(self, names: list[str], addresses: list[int], sizes: list[int], /) -> list[int]: ...
+
+    def batch_remove(self, names: list[str], /, *, force: bool) -> list[int]: ...
+
+    def remove_by_regex(self, regex: str, /, *, force: bool) -> int: ...
+
+
+class _SglangMooncake(Protocol):
+    store: MooncakeClient
 
 
 class Mooncake:
@@ -61,7 +88,7 @@ class Mooncake:
     def __init__(self, remote: Remote) -> None:
         self.name = remote.name
         self._options = remote.options
-        self._backend: Any = None
+        self._backend: _SglangMooncake | None = None
         self._registered: dict[int, Buffer] = {}
         self._opening = threading.Lock()
 
@@ -74,14 +101,15 @@ class Mooncake:
                 self._registered[staging.address] = staging
         return MooncakeConnection(client)
 
-    def _open(self) -> Any:
+    def _open(self) -> _SglangMooncake:
         from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig
         from sglang.srt.mem_cache.storage.mooncake_store.mooncake_store import (
             MooncakeStore,
             MooncakeStoreConfig,
         )
 
-        _check_connection(MooncakeStoreConfig.load_from_extra_config(self._options))
+        found = MooncakeStoreConfig.load_from_extra_config(self._options)
+        _check_connection(found.local_hostname, found.metadata_server, found.master_server_address)
         # As if alone: the rank is in our names.
         config = HiCacheStorageConfig(
             **dict.fromkeys(("tp_rank", "pp_rank", "attn_cp_rank"), 0),
@@ -95,9 +123,9 @@ class Mooncake:
         return MooncakeStore(config)
 
 
-def _check_connection(config: Any) -> None:
-    """Mooncake holds the GIL while it connects, for 90 s if its master is down. So a child tries first."""
-    arguments = [config.local_hostname, config.metadata_server, 0, 0, "tcp", "", config.master_server_address]
+def _check_connection(hostname: str, metadata_server: str, master: str) -> None:
+    """Connects in a child first, since Mooncake would hold the GIL for 90 s if its master is down."""
+    arguments = [hostname, metadata_server, 0, 0, "tcp", "", master]
     with contextlib.suppress(subprocess.TimeoutExpired):
         child = subprocess.run(
             [sys.executable, "-c", _CHECK_SCRIPT],
@@ -128,7 +156,7 @@ def _text(names: list[bytes]) -> list[str]:
 
 
 class MooncakeConnection:
-    def __init__(self, client: Any) -> None:
+    def __init__(self, client: MooncakeClient) -> None:
         self._client = client
 
     def ping(self) -> None:
@@ -158,10 +186,11 @@ class MooncakeConnection:
         for code in self._client.batch_remove(_text(names), force=True):
             _checked(code, _NOT_FOUND)
 
-    def purge(self, pattern: str, prefix: list[int] | None) -> Iterator[None]:
-        """Its client cannot list keys, so a prefix takes its whole namespace with it."""
-        _checked(self._client.remove_by_regex(f"^{pattern}.*", force=True))
-        yield None
+    def purge(self, group: PurgeGroup) -> Iterator[None]:
+        """Deletes whole namespaces even for a prefix, since the client cannot list keys."""
+        for pattern in {purge.pattern for purge in group.purges}:
+            _checked(self._client.remove_by_regex(f"^{pattern}.*", force=True))
+            yield None
 
     def close(self) -> None:
-        """The client is shared, and reconnects by itself."""
+        """Does nothing: the client is shared, and reconnects by itself."""

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Protocol
 
 from radixkv.store.memory import Buffer
+from radixkv.store.remote.purges import PurgeGroup
 
 
 class BackendError(Exception):
@@ -23,7 +24,7 @@ class Connection(Protocol):
         """The positions of the names that do not exist."""
 
     def read(self, names: list[bytes], values: list[memoryview]) -> list[int | None]:
-        """Each value's size, or None if it has none. Only a value of its buffer's size need be read."""
+        """Reads the values that exactly fit their buffers. Returns each one's size, or None if absent."""
 
     def write(self, names: list[bytes], values: list[memoryview], ttl_s: float | None) -> None: ...
 
@@ -34,7 +35,7 @@ class Connection(Protocol):
 
     def delete(self, names: list[bytes]) -> None: ...
 
-    def purge(self, pattern: str, prefix: list[int] | None) -> Iterator[None]:
+    def purge(self, group: PurgeGroup) -> Iterator[None]:
         """Deletes what `RemoteStore.purge` describes, or more. Yields after each call."""
 
     def close(self) -> None: ...
@@ -43,10 +44,10 @@ class Connection(Protocol):
 class Backend(Protocol):
     @property
     def name(self) -> str:
-        """Safe to log."""
+        """The server's address without any secret, for the log."""
 
     @property
     def can_expire(self) -> bool: ...
 
     def connect(self, staging: Buffer) -> Connection:
-        """Every value that the connection reads or writes will lie in `staging`."""
+        """Opens a connection. Every value that it reads or writes will lie in `staging`."""

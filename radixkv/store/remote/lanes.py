@@ -37,6 +37,7 @@ class Task(Promise):
         self.running = 0
         self.touching = 0  # steps that are at the caller's pages
         self.stopped = self.blamed = False
+        self.on_finish: Callable[[str | None], None] | None = None  # hears the error, with the lock held
         self._lanes = lanes
         self._good = bytearray(rows + 1)
         self._failed_row = rows + 1
@@ -51,13 +52,13 @@ class Task(Promise):
             self.blocks = self._good.find(0)
 
     def fail(self, row: int, error: str) -> None:
-        """The earliest failure is the one that ended the usable prefix."""
+        """Keeps the error of the earliest row, since that one ends the usable prefix."""
         if not self.stopped and row < self._failed_row:
             self._failed_row, self.error = row, error
 
 
 class LaneWorker:
-    """What a step may use."""
+    """One thread of a lane, with the connection and the staging memory that its steps use."""
 
     def __init__(self, lanes: "Lanes", lane: str, staging: Staging) -> None:
         self.lane, self.staging = lane, staging
@@ -78,7 +79,7 @@ class LaneWorker:
 
     @property
     def hung(self) -> bool:
-        """Never in a purge: one of its calls may search a whole server. Only a failed probe ends it."""
+        """Whether the step is overdue. A purge never is, since one call may search a whole server."""
         return self.task is not None and not self.task.alone and self.watch.hung
 
     def disconnect(self) -> None:
@@ -88,13 +89,14 @@ class LaneWorker:
                 connection.close()
 
     def checkpoint(self) -> None:
-        """Between the calls of one step: gives the next its own time limit."""
+        """Ends the step if its task was stopped, and else gives its next call a fresh time limit."""
         if self.task is None or self.task.stopped:
             raise Stopped
         self.watch = Stopwatch()
 
     @contextlib.contextmanager
     def at_pages(self, task: Task) -> Iterator[None]:
+        """Keeps the task from being done while the step touches the caller's pages."""
         with self._lanes.lock:
             self.checkpoint()
             task.touching += 1
@@ -114,6 +116,7 @@ class Lanes:
         self.tasks: dict[str, dict[Task, None]] = {lane: {} for lane in WORKERS}  # oldest first
         self.closed = False
         self.outages = 0
+        self.on_tick: Callable[[], None] | None = None  # called with the lock held
         self.workers = [
             LaneWorker(self, lane, staging()) for lane, count in WORKERS.items() for _ in range(count)
         ]
@@ -132,12 +135,12 @@ class Lanes:
             thread.start()
 
     def allows(self, task: Task) -> bool:
-        """A server that refuses writes can still delete."""
+        """Whether the breakers let the task run. A server that refuses writes can still delete."""
         kind = "write" if task.lane == "write" and not task.alone else "read"
         return not self.closed and (task.lane == "probe" or self.health.allows(kind))
 
     def submit(self, task: Task, *steps: Step) -> None:
-        """With the lock held. Also adds steps to a task that is under way."""
+        """Queues steps of a new task, or of one that is under way. The caller holds the lock."""
         if not self.allows(task):
             self.stop(task, "unavailable")
         if not task.stopped:
@@ -146,7 +149,7 @@ class Lanes:
             self._work[task.lane].notify(len(steps))
 
     def stop(self, task: Task, error: str) -> None:
-        """With the lock held. The task is done as soon as no step is at its pages."""
+        """Gives the task up: it is done once no step is at its pages. The caller holds the lock."""
         if not task.done:
             task.fail(task.blocks, error)
             task.stopped, task.last = True, None
@@ -156,6 +159,8 @@ class Lanes:
     def settle(self, task: Task) -> None:
         idle = not (task.steps or task.last or task.running)
         if not task.done and (idle or (task.stopped and not task.touching)):
+            if task.on_finish:
+                task.on_finish(task.error)
             task.finish(task.error)
         if idle:
             self.tasks[task.lane].pop(task, None)
@@ -220,7 +225,7 @@ class Lanes:
         worker.disconnect()
 
     def _blame(self, task: Task, error: str, cause: str) -> None:
-        """A task counts against the server once, however many of its steps fail."""
+        """Stops a task that failed, and counts it against the server once, however many steps fail."""
         self.stop(task, error)
         if task.blamed or self.closed:
             return
@@ -261,10 +266,12 @@ class Lanes:
                 if reads.due or (not reads.tripped and (writes.due or slow)):
                     asked_s = now_s
                     self._start_probe()
+                if self.on_tick:
+                    self.on_tick()
             self.health.flush_log()
 
     def _give_up_hung_steps(self, now_s: float) -> float:
-        """Returns how long the slowest step has taken."""
+        """Fails the tasks of overdue steps, and returns how long the slowest step has taken."""
         well = set()
         for worker in self.workers:
             known = worker.hung

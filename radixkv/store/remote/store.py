@@ -1,7 +1,9 @@
 """One rank's blocks on a server that replicas share. The server decides what to evict."""
 
 import time
+from collections.abc import Iterable
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
@@ -9,6 +11,7 @@ from radixkv.store.health import Timing
 from radixkv.store.memory import SpanTable
 from radixkv.store.remote.backend import Backend
 from radixkv.store.remote.lanes import Lanes, LaneWorker, Task
+from radixkv.store.remote.purges import OwedPurges, Purge, by_identity
 from radixkv.store.remote.values import Names, Staging, parents_of
 from radixkv.store.transfer import Transfer
 from radixkv.store.types import Keys, Meta, Pages
@@ -20,27 +23,56 @@ _NAMES_PER_CALL = 2048
 
 
 class RemoteStore:
-    """Only `close` waits. Transfers mean what they do for NVMe, and a server that is down makes them fail."""
+    """Transfers mean what they do for NVMe, and fail while the server is down. Only `close` waits for it.
 
-    def __init__(self, server: Backend, *, identity: bytes, block_bytes: int, timing: Timing) -> None:
+    A purge is owed until the server confirms it. Meanwhile the store retries it and serves no block.
+    With `owed_path`, owed purges are kept in that file, and the next store to open it takes them up.
+    """
+
+    def __init__(
+        self,
+        server: Backend,
+        *,
+        identity: bytes,
+        block_bytes: int,
+        timing: Timing,
+        owed_path: Path | None = None,
+    ) -> None:
         self.block_bytes = block_bytes
         self._names = Names(identity)
+        self._owed = OwedPurges(owed_path, self._names.identity)
+        self._purge_error: str | None = None
+        self._retry_purges_s = 0.0
         self._batch_blocks = max(1, min(MAX_BATCH_BLOCKS, BATCH_BYTES // block_bytes))
         self._lanes = Lanes(server, timing, partial(Staging, self._batch_blocks, block_bytes))
         self._lock, self._health = self._lanes.lock, self._lanes.health
         self._enabled = True
+        self._lanes.on_tick = self._retry_purges
 
     @property
     def available(self) -> bool:
         """Whether blocks can be read. A full or read-only server's still can."""
-        return self._enabled and not self._lanes.closed and self._health.allows("read")
+        return self._allows("read") and not self._owed
 
     @property
     def writable(self) -> bool:
-        return self.available and self._health.allows("write")
+        """Whether a put is taken. One that follows a purge waits for it."""
+        return self._allows("write")
+
+    def _allows(self, kind: str) -> bool:
+        return self._enabled and not self._lanes.closed and self._health.allows(kind)
+
+    @property
+    def purges_owed(self) -> int:
+        return len(self._owed)
+
+    @property
+    def purge_error(self) -> str | None:
+        """Why the last try at the owed purges failed, as a transfer's `error`. None if none is owed."""
+        return self._purge_error if self._owed else None
 
     def find(self, keys: Keys, namespace: int) -> Transfer:
-        """`blocks` is how many leading blocks the server has. A miss is no error."""
+        """Looks a chain up: `blocks` is how many leading blocks the server has. A miss is no error."""
         if not (len(keys) and self.available):
             return Transfer(0, None if self.available else "unavailable")
         task = Task(self._lanes, "find", len(keys))
@@ -129,7 +161,7 @@ class RemoteStore:
         """
         pages.require(keys, self.block_bytes)
         if not len(keys):
-            return Transfer(0, None if self.available else "unavailable")
+            return Transfer(0, None if self._allows("read") else "unavailable")
         with self._lock:
             if meta.expires_s and not self._lanes.server.can_expire:
                 self._health.say("expiry", "it cannot expire blocks, so those with a TTL are not sent to it")
@@ -185,7 +217,7 @@ class RemoteStore:
                 task.succeed(row, row + 1)
 
     def _touch(self, names: list[bytes], worker: LaneWorker) -> None:
-        """From the end, so that under the server's LRU no block is older than one that needs it."""
+        """Marks the path as used from its end, so that the server's LRU evicts descendants first."""
         names = names[::-1]
         for start in range(0, len(names), _NAMES_PER_CALL):
             worker.connection.touch(names[start : start + _NAMES_PER_CALL])
@@ -196,18 +228,60 @@ class RemoteStore:
 
         With `prefix`, a path from the root, only its last block goes, with all that follow it; and then,
         from the end, those of its blocks that no other path goes through. Side chains go with their blocks.
+
+        The transfer is the first try. If the purge cannot be recorded this raises StoreError, and the
+        purge goes on all the same, but a restart would forget it.
         """
-        if prefix is not None and not len(prefix):
+        return self.purge_many([(namespace, mask, prefix)])
+
+    def purge_many(self, targets: Iterable[tuple[int, int, Keys | None]]) -> Transfer:
+        """Purges each (namespace, mask, prefix), with one write to disk and one scan of the server."""
+        purges = [
+            Purge(
+                self._names.identity,
+                int(namespace),
+                int(mask),
+                () if prefix is None else tuple(prefix[:, 0].tolist()),
+            )
+            for namespace, mask, prefix in targets
+            if prefix is None or len(prefix)
+        ]
+        if not purges:
             return Transfer()
-        task = Task(self._lanes, "write", alone=True)
-        ids = None if prefix is None else prefix[:, 0].tolist()
+        with self._lock:  # keeps a retry from starting beside the first try
+            self._retry_purges_s = max(self._retry_purges_s, time.monotonic() + self._lanes.timing.retry_s)
+        added, unrecorded = self._owed.add(purges)
         with self._lock:
-            self._lanes.submit(task, partial(self._purge, self._names.pattern(namespace, mask), ids))
+            task = self._start_purges(added)
+        if unrecorded:
+            raise unrecorded
         return task
 
-    def _purge(self, pattern: str, prefix: list[int] | None, worker: LaneWorker) -> None:
-        for _ in worker.connection.purge(pattern, prefix):
-            worker.checkpoint()
+    def _start_purges(self, purges: dict[Purge, int]) -> Task:
+        task = Task(self._lanes, "write", alone=True)
+        task.on_finish = self._note_purge
+        self._lanes.submit(task, partial(self._purge, purges))
+        return task
+
+    def _purge(self, purges: dict[Purge, int], worker: LaneWorker) -> None:
+        for group in by_identity(purges):
+            for _ in worker.connection.purge(group):
+                worker.checkpoint()
+        self._owed.confirm(purges)
+
+    def _note_purge(self, error: str | None) -> None:
+        if error or not self._owed:
+            self._purge_error = error
+
+    def _retry_purges(self) -> None:
+        now_s, lanes = time.monotonic(), self._lanes
+        if (
+            self._owed
+            and now_s >= self._retry_purges_s
+            and not any(task.alone for task in lanes.tasks["write"])
+        ):
+            self._retry_purges_s = now_s + lanes.timing.retry_s
+            self._start_purges(self._owed.snapshot())
 
     def set_enabled(self, on: bool) -> None:
         """While off, the store misses and refuses, and can still purge."""
@@ -219,7 +293,7 @@ class RemoteStore:
             if lanes.closed or not self._enabled:
                 state = "closed" if lanes.closed else "disabled"
             else:
-                state = "ok" if self.writable else "read-only" if self.available else "failed"
+                state = "ok" if self.writable else "read-only" if self._allows("read") else "failed"
             counters = self._health.counters
             return {
                 "state": state,
@@ -230,7 +304,7 @@ class RemoteStore:
             }
 
     def close(self, timeout_s: float = 10.0) -> None:
-        """Finishes what writes it can within the limit."""
+        """Finishes what writes and purges it can within the limit, and ends the threads."""
         deadline_s = time.monotonic() + timeout_s
         with self._lock:
             tasks = [task for tasks in self._lanes.tasks.values() for task in tasks]
@@ -241,5 +315,5 @@ class RemoteStore:
 
 
 def _ttl_s(meta: Meta) -> float | None:
-    """By this machine's clock, so that the server's need not agree."""
+    """The time left to live, by this machine's clock, so that the server's need not agree."""
     return max(0.001, min(meta.expires_s, 2**32) - time.time()) if meta.expires_s else None

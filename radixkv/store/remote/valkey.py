@@ -7,18 +7,24 @@ one call without the GIL. A pure-Python client would retake the GIL for every 16
 import contextlib
 import math
 import socket
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import glide_sync as glide
 
 from radixkv.store.memory import Buffer
 from radixkv.store.remote.backend import BackendError, BackendFull
-from radixkv.store.remote.values import HEADER, MAGIC, id_of, purged_with
+from radixkv.store.remote.purges import PurgeGroup
+from radixkv.store.remote.values import HEADER, namespace_of, parent_in, purged_with
 
 _SCAN_NAMES = 1000
+_Client = glide.GlideClient | glide.GlideClusterClient
+_Pipeline = glide.Batch | glide.ClusterBatch
+_Names = list[glide.TEncodable]
+_SlotRanges = list[list[tuple[bytes, int]]]  # from each row's third item on, its nodes
 
 
 @dataclass(frozen=True)
@@ -44,8 +50,8 @@ class Valkey:
                 self._require_cluster()
             client = self.client()
             undo.callback(client.close)
-            if self.cluster:
-                ranges = client.custom_command(["CLUSTER", "SLOTS"], glide.RandomNode())
+            if isinstance(client, glide.GlideClusterClient):
+                ranges = cast(_SlotRanges, client.custom_command(["CLUSTER", "SLOTS"], glide.RandomNode()))
                 self._nodes[:] = {
                     (node[0].decode(), node[1]) for row in ranges for node in row[2:] if node[0]
                 }
@@ -58,33 +64,47 @@ class Valkey:
             socket.create_connection((self.host, self.port), self.timeout_s).close()
 
     def _require_cluster(self) -> None:
-        """The cluster client would only keep retrying."""
+        """Refuses a server that is no cluster, where the cluster client would only keep retrying."""
         single = replace(self, cluster=False)
         with contextlib.suppress(glide.GlideError), contextlib.closing(single.client()) as node:
             if b"cluster_enabled:0" in node.info([glide.InfoSection.CLUSTER]):
                 raise BackendError("the server is not part of a cluster; remove 'cluster: true'")
 
-    def client(self) -> Any:
+    def client(self) -> _Client:
         glide.Logger.init(glide.LogLevel.OFF)  # it would print each attempt; the store says it once
         timeout_ms = math.ceil(self.timeout_s * 1000)
         tls = glide.TlsAdvancedConfiguration(
             root_pem_cacerts=self.tls_ca.read_bytes() if self.tls_ca else None
         )
-        options: dict[str, Any] = {
-            "addresses": [glide.NodeAddress(*node) for node in {(self.host, self.port), *self._nodes}],
-            "use_tls": self.tls,
-            "credentials": self.password and glide.ServerCredentials(self.password, self.username),
-            "request_timeout": timeout_ms,
-            "reconnect_strategy": glide.BackoffStrategy(num_of_retries=2, factor=50, exponent_base=2),
-        }
+        addresses = [glide.NodeAddress(*node) for node in {(self.host, self.port), *self._nodes}]
+        credentials = glide.ServerCredentials(self.password, self.username) if self.password else None
+        backoff = glide.BackoffStrategy(num_of_retries=2, factor=50, exponent_base=2)
         if self.cluster:
-            options["advanced_config"] = glide.AdvancedGlideClusterClientConfiguration(timeout_ms, tls)
-            return glide.GlideClusterClient.create(glide.GlideClusterClientConfiguration(**options))
-        options["advanced_config"] = glide.AdvancedGlideClientConfiguration(timeout_ms, tls)
-        return glide.GlideClient.create(glide.GlideClientConfiguration(database_id=self.database, **options))
+            return glide.GlideClusterClient.create(
+                glide.GlideClusterClientConfiguration(
+                    addresses,
+                    self.tls,
+                    credentials,
+                    request_timeout=timeout_ms,
+                    reconnect_strategy=backoff,
+                    advanced_config=glide.AdvancedGlideClusterClientConfiguration(timeout_ms, tls),
+                )
+            )
+        return glide.GlideClient.create(
+            glide.GlideClientConfiguration(
+                addresses,
+                self.tls,
+                credentials,
+                request_timeout=timeout_ms,
+                reconnect_strategy=backoff,
+                advanced_config=glide.AdvancedGlideClientConfiguration(timeout_ms, tls),
+                database_id=self.database,
+            )
+        )
 
     @contextlib.contextmanager
     def explaining(self) -> Iterator[None]:
+        """Turns GLIDE's errors into ours: one printable line, without the password."""
         try:
             yield
         except glide.GlideError as error:
@@ -96,97 +116,114 @@ class Valkey:
 
 
 class ValkeyConnection:
-    def __init__(self, server: Valkey, client: Any) -> None:
-        self._server, self._client = server, client
+    def __init__(self, server: Valkey, client: _Client) -> None:
+        self._server, self._client, self._explaining = server, client, server.explaining
 
-    def _call(self, command: str, *arguments: Any) -> Any:
-        with self._server.explaining():
-            return getattr(self._client, command)(*arguments)
+    def _each(self, names: list[bytes], add: Callable[[_Pipeline, bytes], object]) -> object:
+        """Runs one pipeline with a command for each name, and returns the list of replies."""
+        if not names:
+            return []
+        pipeline = (glide.ClusterBatch if self._server.cluster else glide.Batch)(is_atomic=False)
+        for name in names:
+            add(pipeline, name)
+        with self._explaining():
+            return self._client.exec(pipeline, True)  # type: ignore[arg-type]  # each client gets its own kind
 
-    def _each(self, command: str, rows: list[tuple[Any, ...]]) -> list[Any]:
-        """One pipeline of the same command."""
-        batch = (glide.ClusterBatch if self._server.cluster else glide.Batch)(is_atomic=False)
-        for arguments in rows:
-            getattr(batch, command)(*arguments)
-        return list(self._call("exec", batch, True)) if rows else []
+    def _count(self, names: list[bytes]) -> int:
+        with self._explaining():
+            return self._client.exists(cast(_Names, names))
 
     def ping(self) -> None:
         self._server.knock()
-        self._call("ping")  # of a cluster, every primary
-        self._call("exists", [b"radixkv:probe:1", b"radixkv:probe:2"])  # in two of a cluster's slots
+        with self._explaining():
+            self._client.ping()  # of a cluster, every primary
+        self._count([b"radixkv:probe:1", b"radixkv:probe:2"])  # in two of a cluster's slots
 
     def missing(self, names: list[bytes]) -> list[int]:
         # EXISTS only counts, but what exists is nearly always a prefix, and a pipeline costs more.
-        count = self._call("exists", names)
-        if count in (0, len(names)) or self._call("exists", names[:count]) == count:
+        count = self._count(names)
+        if count in (0, len(names)) or self._count(names[:count]) == count:
             return list(range(count, len(names)))
-        return [
-            row for row, found in enumerate(self._each("exists", [([name],) for name in names])) if not found
-        ]
+        found = cast(list[int], self._each(names, lambda pipeline, name: pipeline.exists([name])))
+        return [row for row, exists in enumerate(found) if not exists]
 
     def read(self, names: list[bytes], values: list[memoryview]) -> list[int | None]:
         try:
-            return [size and int(size) for size in self._call("mget", names, values)]
+            with self._explaining():
+                return [
+                    int(size) if size else None for size in self._client.mget(cast(_Names, names), values)
+                ]
         except BackendError as error:
             if "buffer" not in str(error):
                 raise
         # One value is too long, which fails the whole call.
-        sizes = self._each("strlen", [(name,) for name in names])
+        sizes = cast(list[int], self._each(names, lambda pipeline, name: pipeline.strlen(name)))
         fit = [*(size <= len(value) for size, value in zip(sizes, values, strict=True)), False].index(False)
         return [*(self.read(names[:fit], values[:fit]) if fit else []), *sizes[fit:]]
 
     def write(self, names: list[bytes], values: list[memoryview], ttl_s: float | None) -> None:
+        by_name: dict[glide.TEncodable, glide.TEncodable] = dict(zip(names, values, strict=True))
         if ttl_s is None:
-            self._call("mset", dict(zip(names, values, strict=True)))
+            with self._explaining():
+                self._client.mset(by_name)
         else:
             expiry = glide.ExpirySet(glide.ExpiryType.MILLSEC, math.ceil(ttl_s * 1000))
-            self._each(
-                "set", [(name, value, None, expiry) for name, value in zip(names, values, strict=True)]
-            )
+            self._each(names, lambda pipeline, name: pipeline.set(name, by_name[name], None, expiry))
 
     def touch(self, names: list[bytes]) -> None:
-        self._call("touch", names)
+        with self._explaining():
+            self._client.touch(cast(_Names, names))
 
     def expire(self, names: list[bytes], ttl_s: float) -> None:
         ttl_ms = math.ceil(ttl_s * 1000)
-        self._each("pexpire", [(name, ttl_ms) for name in names])
+        self._each(names, lambda pipeline, name: pipeline.pexpire(name, ttl_ms))
 
     def delete(self, names: list[bytes]) -> None:
-        self._call("unlink", names)
+        with self._explaining():
+            if names:
+                self._client.unlink(cast(_Names, names))
 
     def _scan(self, pattern: str) -> Iterator[list[bytes]]:
-        cluster = self._server.cluster
-        cursor: Any = glide.ClusterScanCursor() if cluster else b"0"
+        cursor: object = glide.ClusterScanCursor() if self._server.cluster else b"0"
         while True:
-            cursor, names = self._call("scan", cursor, f"{pattern}*", _SCAN_NAMES)
-            yield names
-            if cursor.is_finished() if cluster else cursor == b"0":
+            with self._explaining():
+                cursor, names = self._client.scan(cursor, f"{pattern}*", _SCAN_NAMES)  # type: ignore[arg-type]
+            yield cast(list[bytes], names)
+            if cursor.is_finished() if isinstance(cursor, glide.ClusterScanCursor) else cursor == b"0":
                 return
 
-    def purge(self, pattern: str, prefix: list[int] | None) -> Iterator[None]:
-        if prefix is None:
-            for names in self._scan(pattern):
-                if names:
-                    self.delete(names)
+    def _stop_touching(self) -> None:
+        """Keeps this connection's reads from making blocks look used. Servers before 7.2 cannot."""
+        command: _Names = ["CLIENT", "NO-TOUCH", "ON"]
+        with contextlib.suppress(glide.GlideError):
+            if isinstance(self._client, glide.GlideClusterClient):
+                self._client.custom_command(command, glide.AllPrimaries())
+            else:
+                self._client.custom_command(command)
+
+    def purge(self, group: PurgeGroup) -> Iterator[None]:
+        """Deletes whole namespaces during the scan, and prefixes after it, once their trees are known."""
+        if any(purge.prefix for purge in group.purges):
+            self._stop_touching()
+        trees: dict[int, dict[bytes, int | None]] = defaultdict(dict)  # each name's parent, by namespace
+        for names in self._scan(group.pattern):
+            gone, linked = [], []
+            for name in names:
+                prefixes = group.prefixes(namespace_of(name))
+                if () in prefixes:
+                    gone.append(name)
+                elif prefixes:
+                    linked.append(name)
+            self.delete(gone)
+            headers = self._each(linked, lambda pipeline, name: pipeline.getrange(name, 0, HEADER.size - 1))
+            for name, header in zip(linked, cast(list[bytes], headers), strict=True):
+                trees[namespace_of(name)][name] = parent_in(header)
+            yield None
+        for namespace, tree in trees.items():
+            gone = purged_with(group.prefixes(namespace), tree)
+            for start in range(0, len(gone), _SCAN_NAMES):
+                self.delete(gone[start : start + _SCAN_NAMES])
                 yield None
-            return
-        # Reading the headers must not make every block look used. Servers before 7.2 lack this.
-        with contextlib.suppress(BackendError):
-            route = [glide.AllPrimaries()] if self._server.cluster else []
-            self._call("custom_command", ["CLIENT", "NO-TOUCH", "ON"], *route)
-        parents: dict[int, int | None] = {}
-        found: dict[int, bytes] = {}
-        for names in self._scan(pattern):
-            headers = self._each("getrange", [(name, 0, HEADER.size - 1) for name in names])
-            for name, header in zip(names, headers, strict=True):
-                sound = len(header) == HEADER.size and header.startswith(MAGIC)
-                found[id_ := id_of(name)] = name
-                parents[id_] = HEADER.unpack(header)[1] if sound else None
-            yield None
-        doomed = [found[id_] for id_ in purged_with(prefix, parents)]
-        for start in range(0, len(doomed), _SCAN_NAMES):
-            self.delete(doomed[start : start + _SCAN_NAMES])
-            yield None
 
     def close(self) -> None:
         self._client.close()

@@ -25,25 +25,33 @@ _BEFORE_BYTES = 2 * _LINE_BYTES  # room before a staged block for its name, head
 
 class Names:
     def __init__(self, identity: bytes) -> None:
-        self._start = f"radixkv:1:{xxhash.xxh3_128_hexdigest(identity)}:"
+        self.identity = xxhash.xxh3_128_hexdigest(identity)
 
     def of(self, keys: Keys, namespace: int) -> list[bytes]:
-        start = f"{self._start}{namespace:016x}:".encode()
+        start = f"radixkv:1:{self.identity}:{namespace:016x}:".encode()
         return [start + key for key in keys.tobytes().hex(" ", 16).encode().split()]
 
-    def pattern(self, namespace: int, mask: int) -> str:
-        """How the matching names start, in what globs and regular expressions have in common."""
-        digits = []
-        for shift in range(60, -4, -4):
-            allowed = "".join(
-                f"{d:x}" for d in range(16) if not (d ^ namespace >> shift) & mask >> shift & 15
-            )
-            digits.append(allowed if len(allowed) == 1 else f"[{allowed}]")
-        return f"{self._start}{''.join(digits)}:"
+
+def name_pattern(identity: str, namespace: int, mask: int) -> str:
+    """Matches the start of the names whose namespace has these bits. It is both a glob and a regex."""
+    digits = []
+    for shift in range(60, -4, -4):
+        allowed = "".join(f"{d:x}" for d in range(16) if not (d ^ namespace >> shift) & mask >> shift & 15)
+        digits.append(allowed if len(allowed) == 1 else f"[{allowed}]")
+    return f"radixkv:1:{identity}:{''.join(digits)}:"
 
 
-def id_of(name: bytes) -> int:
+def namespace_of(name: bytes) -> int:
+    return int(name.split(b":")[3], 16)
+
+
+def _id_of(name: bytes) -> int:
     return int.from_bytes(bytes.fromhex(name[-32:-16].decode()), "little")
+
+
+def parent_in(header: bytes) -> int | None:
+    """None if the header is damaged."""
+    return HEADER.unpack(header)[1] if len(header) == HEADER.size and header.startswith(MAGIC) else None
 
 
 def parents_of(keys: Keys, parent: int) -> list[int]:
@@ -51,8 +59,16 @@ def parents_of(keys: Keys, parent: int) -> list[int]:
     return [int(parent) ^ _SIDE_CHAIN] * len(keys) if parent else [0, *keys[:-1, 0].tolist()]
 
 
-def purged_with(prefix: list[int], parents: dict[int, int | None]) -> list[int]:
-    """Of the blocks in `parents`, those that go with a prefix.
+def purged_with(prefixes: list[tuple[int, ...]], tree: dict[bytes, int | None]) -> list[bytes]:
+    """Of one namespace's names, each given with its parent, those that go with these prefixes."""
+    parents = {_id_of(name): parent for name, parent in tree.items()}
+    for prefix in prefixes:
+        parents = {id_: parents[id_] for id_ in _kept_without(prefix, parents)}
+    return [name for name in tree if _id_of(name) not in parents]
+
+
+def _kept_without(prefix: Sequence[int], parents: dict[int, int | None]) -> set[int]:
+    """Of the blocks in `parents`, those that stay when a prefix goes.
 
     A block that no longer hangs from the root goes too: the server may have evicted the link that
     tied it to the prefix, and a later put would restore that link. A side chain stays if and only if
@@ -76,8 +92,7 @@ def purged_with(prefix: list[int], parents: dict[int, int | None]) -> list[int]:
         if id_ in forks and id_ in kept:
             break
         kept.discard(id_)
-    kept |= reach(list(kept), _SIDE_CHAIN)
-    return [id_ for id_ in parents if id_ not in kept]
+    return kept | reach(list(kept), _SIDE_CHAIN)
 
 
 class Staging:
