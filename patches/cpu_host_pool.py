@@ -4,9 +4,8 @@ Reason: they pin memory and call CUDA kernels. Unpinned, the pool is still a pag
 as direct I/O needs.
 """
 
-from typing import Any
-
 import torch
+from sglang.srt.mem_cache.pool_host.base import HostKVCache
 from sglang.srt.plugins.hook_registry import HookType, plugin_hook
 
 from radixkv.engine.cpu.copies import copy_rows
@@ -17,13 +16,13 @@ MLA = f"{POOLS}.mla.MLATokenToKVPoolHost"
 
 
 @plugin_hook(f"{POOLS}.base.HostKVCache.__init__", HookType.BEFORE)
-def unpin(*args: Any, **options: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    if options["layout"] not in ("page_first", "layer_first"):
-        raise ValueError(f"hicache-mem-layout {options['layout']} needs a GPU; use page_first or layer_first")
+def unpin(*args: object, **options: object) -> tuple[tuple[object, ...], dict[str, object]]:
+    if (layout := options.get("layout", "page_first")) not in ("page_first", "layer_first"):
+        raise ValueError(f"hicache-mem-layout {layout} needs a GPU; use page_first or layer_first")
     return args, options | {"pin_memory": False}
 
 
-def _layers(pool: Any) -> list[tuple[Any, Any]]:
+def _layers(pool: HostKVCache) -> list[tuple[list[torch.Tensor], list[torch.Tensor]]]:
     """For each of K and V, or for MLA's one buffer: the host's and the engine's tensors, by layer."""
     if hasattr(pool, "device_kv_buffers"):
         return [(pool.data_refs, pool.device_kv_buffers)]
@@ -33,8 +32,8 @@ def _layers(pool: Any) -> list[tuple[Any, Any]]:
 @plugin_hook(f"{MHA}.load_to_device_per_layer", HookType.REPLACE)
 @plugin_hook(f"{MLA}.load_to_device_per_layer", HookType.REPLACE)
 def load(
-    pool: Any,
-    device_pool: Any,
+    pool: HostKVCache,
+    device_pool: object,
     host_indices: torch.Tensor,
     device_indices: torch.Tensor,
     layer_id: int,
@@ -49,7 +48,11 @@ def load(
 @plugin_hook(f"{MHA}.backup_from_device_all_layer", HookType.REPLACE)
 @plugin_hook(f"{MLA}.backup_from_device_all_layer", HookType.REPLACE)
 def back_up(
-    pool: Any, device_pool: Any, host_indices: torch.Tensor, device_indices: torch.Tensor, io_backend: str
+    pool: HostKVCache,
+    device_pool: object,
+    host_indices: torch.Tensor,
+    device_indices: torch.Tensor,
+    io_backend: str,
 ) -> None:
     for host, device in _layers(pool):
         copy_rows(host, host_indices, device, device_indices)

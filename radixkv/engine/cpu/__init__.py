@@ -58,4 +58,6 @@ def install() -> None:
         return
     import radixkv_patches
 
-    radixkv_patches.apply("cpu_attention", "cpu_host_pool", "cpu_lora", "cpu_processes", "cpu_streams")
+    radixkv_patches.apply(
+        "cpu_attention", "cpu_host_pool", "cpu_lora", "cpu_models", "cpu_processes", "cpu_streams"
+    )

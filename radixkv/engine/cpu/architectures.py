@@ -1,0 +1,24 @@
+"""The architectures that run on a CPU, and what each needs beyond the stand-ins that a Llama uses."""
+
+from typing import NamedTuple
+
+
+class Architecture(NamedTuple):
+    module: str  # under `sglang.srt.models`; naming it spares SGLang the import of every model
+    patches: tuple[str, ...] = ()
+    limits_attention: bool = False  # SGLang accepts only a list of back ends, which lacks `torch_native`
+
+
+_QWEN = ("cpu_states", "cpu_delta_net", "cpu_qwen")
+
+ARCHITECTURES = {
+    "DeepseekV3ForCausalLM": Architecture("deepseek_v2", ("cpu_latent",)),
+    "DeepseekV32ForCausalLM": Architecture("deepseek_v2", ("cpu_latent", "cpu_indexer")),
+    "GlmMoeDsaForCausalLM": Architecture("glm4_moe", ("cpu_latent", "cpu_indexer")),
+    "GptOssForCausalLM": Architecture("gpt_oss", ("cpu_dtype",), limits_attention=True),
+    "Qwen3NextForCausalLM": Architecture("qwen3_next", ("cpu_dtype", *_QWEN)),
+    "Qwen3_5ForCausalLM": Architecture("qwen3_5_text", _QWEN),
+    "Qwen3_5MoeForCausalLM": Architecture("qwen3_5_text", _QWEN),
+    "Qwen3_5ForConditionalGeneration": Architecture("qwen3_5", _QWEN),
+    "Qwen3_5MoeForConditionalGeneration": Architecture("qwen3_5", _QWEN),
+}
