@@ -1,19 +1,21 @@
 """Small models with seeded random weights: no download, much KV for little compute.
 
-Their output depends on every cached page. They have no tokenizer, so they take ids below VOCABULARY.
+Their output depends on every cached page, window and state. They have no tokenizer, so they take ids
+below VOCABULARY.
 """
 
 import json
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from xxhash import xxh3_64_hexdigest
 
-VOCABULARY = 4096
+from radixkv.config.json_types import JsonObject
+from radixkv.harness.seeded_shapes import SHAPES, VOCABULARY
+
 Shapes = Iterator[tuple[str, tuple[int, ...]]]
 
 _COMMON = {
@@ -31,7 +33,7 @@ _COMMON = {
     "eos_token_id": 2,
 }
 _LLAMA = {"architectures": ["LlamaForCausalLM"], "model_type": "llama"}
-CONFIGS: dict[str, dict[str, Any]] = {
+CONFIGS: dict[str, JsonObject] = {
     # 16 KiB of KV per token in float32.
     "llama": _COMMON | _LLAMA | {"num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 128},
     # Heads and widths that divide among three ranks.
@@ -60,10 +62,12 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "moe_layer_freq": 1,
         "rope_scaling": {"type": "yarn", "factor": 8.0, "original_max_position_embeddings": 4096},
     },
+    **SHAPES,
 }
+KINDS = tuple(CONFIGS)
 
 
-def _attention_shapes(config: dict[str, Any]) -> Shapes:
+def _attention_shapes(config: JsonObject) -> Shapes:
     width, heads = config["hidden_size"], config["num_attention_heads"]
     if "kv_lora_rank" in config:
         rank, plain, rotary = config["kv_lora_rank"], config["qk_nope_head_dim"], config["qk_rope_head_dim"]
@@ -79,7 +83,7 @@ def _attention_shapes(config: dict[str, Any]) -> Shapes:
         yield "o_proj", (width, heads * config["head_dim"])
 
 
-def _model_shapes(config: dict[str, Any]) -> Shapes:
+def _model_shapes(config: JsonObject) -> Shapes:
     width, inner = config["hidden_size"], config["intermediate_size"]
     yield "model.embed_tokens", (VOCABULARY, width)
     yield "model.norm", (width,)
@@ -94,7 +98,7 @@ def _model_shapes(config: dict[str, Any]) -> Shapes:
         yield f"{layer}.mlp.down_proj", (width, inner)
 
 
-def _adapter_shapes(config: dict[str, Any], rank: int) -> Shapes:
+def _adapter_shapes(config: JsonObject, rank: int) -> Shapes:
     for index in range(config["num_hidden_layers"]):
         for name, (outputs, inputs) in _attention_shapes(config):
             module = f"base_model.model.model.layers.{index}.self_attn.{name}"
@@ -106,25 +110,17 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "radixkv")
 
 
-def _write_once(name: str, seed: int, config: dict[str, Any], shapes: Shapes, files: tuple[str, str]) -> Path:
-    from safetensors.numpy import save_file
-
+def write_once(name: str, seed: int, config: JsonObject, write: Callable[[Path], None]) -> Path:
+    """The cached folder for this seed and config. If there is none yet, `write` fills a new one."""
     cache = cache_folder() / "seeded"
-    text = json.dumps(config, indent=2)
-    folder = cache / f"{name}-{xxh3_64_hexdigest(text.encode(), seed)}"
+    folder = cache / f"{name}-{xxh3_64_hexdigest(json.dumps(config, indent=2).encode(), seed)}"
     if folder.is_dir():
         return folder
-    random = np.random.default_rng(seed)
-    weights = {
-        f"{key}.weight": (np.ones(shape) if len(shape) == 1 else random.normal(0, 0.05, shape)).astype("f2")
-        for key, shape in shapes
-    }
     cache.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=cache) as scratch:
         draft = Path(scratch, name)
         draft.mkdir()
-        (draft / files[0]).write_text(text, encoding="utf-8")
-        save_file(weights, draft / files[1], metadata={"format": "pt"})
+        write(draft)
         try:
             draft.rename(folder)
         except OSError:
@@ -133,10 +129,47 @@ def _write_once(name: str, seed: int, config: dict[str, Any], shapes: Shapes, fi
     return folder
 
 
+def _write_once(name: str, seed: int, config: JsonObject, shapes: Shapes, files: tuple[str, str]) -> Path:
+    """As `write_once`, for random weights of the given shapes. `files` names the config and the weights."""
+
+    def write(folder: Path) -> None:
+        from safetensors.numpy import save_file
+
+        random = np.random.default_rng(seed)
+        weights = {
+            f"{key}.weight": (np.ones(shape) if len(shape) == 1 else random.normal(0, 0.05, shape)).astype(
+                "f2"
+            )
+            for key, shape in shapes
+        }
+        (folder / files[0]).write_text(json.dumps(config, indent=2), encoding="utf-8")
+        save_file(weights, folder / files[1], metadata={"format": "pt"})
+
+    return write_once(name, seed, config, write)
+
+
 def model(kind: str = "llama", seed: int = 0) -> Path:
-    """The folder of one of CONFIGS, written to the user's cache on first use."""
+    """The folder of one of KINDS, written to the user's cache on first use."""
     config = CONFIGS[kind]
-    return _write_once(kind, seed, config, _model_shapes(config), ("config.json", "model.safetensors"))
+    if kind not in SHAPES:
+        return _write_once(kind, seed, config, _model_shapes(config), ("config.json", "model.safetensors"))
+
+    def write(folder: Path) -> None:
+        from radixkv.harness import seeded_transformers
+
+        seeded_transformers.write(config, seed, folder)
+        # Published configs have fields that Transformers drops, and that SGLang needs on a GPU.
+        file = folder / "config.json"
+        file.write_text(json.dumps(config | json.loads(file.read_bytes()), indent=2), encoding="utf-8")
+
+    return write_once(kind, seed, config, write)
+
+
+def reference_logprobs(folder: Path, prompt: Sequence[int], answer: Sequence[int]) -> list[float]:
+    """Transformers' logprob, in float32, of each token of `answer` after `prompt`."""
+    from radixkv.harness import seeded_transformers
+
+    return seeded_transformers.logprobs(folder, prompt, answer)
 
 
 def adapter(seed: int, rank: int = 8) -> Path:
@@ -152,6 +185,6 @@ def prompt(seed: int, tokens: int, vocabulary: int = VOCABULARY) -> list[int]:
     return np.random.default_rng(seed).integers(100, vocabulary, tokens).tolist()
 
 
-def settings(kind: str = "llama") -> dict[str, Any]:
+def settings(kind: str = "llama") -> JsonObject:
     """The part of a settings file that serves a seeded model."""
     return {"model": str(model(kind)), "sglang": {"skip-tokenizer-init": True}}
