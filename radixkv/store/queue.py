@@ -20,6 +20,7 @@ from radixkv.store.types import Slots
 
 BATCH_BYTES = 4 << 20
 MAX_BATCH_BLOCKS = 256  # above 500 items numpy gives up the GIL
+_LONG_JOB_BATCHES = 32
 READ_DEPTH = 8  # batches of each get, so that a hung one leaves workers for the others
 READ_CALLS = 4  # of those, in the kernel at once; the others hash, or wait their turn
 WRITE_DEPTH = 4
@@ -27,8 +28,10 @@ WORKERS = 3 * READ_DEPTH + WRITE_DEPTH
 Mask = NDArray[np.bool_]
 
 
-def batch_blocks(manifest: layout.Manifest) -> int:
-    return max(1, min(MAX_BATCH_BLOCKS, BATCH_BYTES // manifest.slot_bytes))
+def batch_blocks(manifest: layout.Manifest, job_blocks: int = 0) -> int:
+    """The size of a job's batches. Each costs time under the GIL, so a long job gets them twice as large."""
+    is_long = job_blocks * manifest.slot_bytes >= _LONG_JOB_BATCHES * BATCH_BYTES
+    return max(1, min(MAX_BATCH_BLOCKS, BATCH_BYTES * (1 + is_long) // manifest.slot_bytes))
 
 
 class Queue:
@@ -44,7 +47,6 @@ class Queue:
         self.writes_held = False
         self.closed = False
         self._work = threading.Condition(self.lock)
-        self._batch_blocks = batch_blocks(folder.manifest)
         self._write_started_s = 0.0
         for number in range(WORKERS):
             threading.Thread(target=self._serve, name=f"radixkv-io-{number}", daemon=True).start()
@@ -54,7 +56,8 @@ class Queue:
         if job.kind == "read":
             self.index.users[job.slots] += 1
             job.plan.limit = CallLimit(READ_CALLS)
-        batches = -(-len(job.slots) // self._batch_blocks)
+        job.batch_blocks = batch_blocks(job.manifest, len(job.slots))
+        batches = -(-len(job.slots) // job.batch_blocks)
         self._work.notify(min(batches, READ_DEPTH if job.kind == "read" else WRITE_DEPTH))
 
     def wake(self) -> None:
@@ -154,7 +157,7 @@ class Queue:
         return None
 
     def _next_rows(self, job: Job) -> slice:
-        return slice(job.next_row, min(job.next_row + self._batch_blocks, len(job.slots)))
+        return slice(job.next_row, min(job.next_row + job.batch_blocks, len(job.slots)))
 
     def _start(self, job: Job, rows: slice) -> Batch:
         job.next_row = rows.stop

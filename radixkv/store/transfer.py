@@ -78,6 +78,7 @@ class Job(Promise):
         self.kind, self.manifest, self.slots = plan.kind, plan.manifest, plan.slots
         self.checksums = np.empty(0, np.uint64)  # of a get: what the rows must hash to
         self.records, self.sequence = _NO_RECORDS, 0  # of a put
+        self.batch_blocks = 1
         self.next_row = 0
         self.running = 0
         self.blamed = False  # a transfer counts against the disk once, however many of its calls fail
