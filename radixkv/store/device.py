@@ -112,7 +112,7 @@ class Device:
         segment: Segments,
         alignment_bytes: int,
     ) -> Buffer | None:
-        """Returns the bounce buffer, if the calls use one."""
+        """Adds one batch's transfers and checksums to `calls`. Returns the bounce buffer, if any."""
         slot_bytes, segment_blocks, bounds = (
             plan.manifest.slot_bytes,
             plan.manifest.segment_blocks,
@@ -182,7 +182,7 @@ class Device:
                     self.move(IoPlan("write", manifest, np.array([slot]), key, pages), slice(0, 1), segment)
 
     def probe(self, kind: str, file: File) -> None:
-        """One page to or from the device itself; any page, so that one bad sector is not the verdict."""
+        """Reads or writes one page directly. It is a random one, so that one bad sector does not decide."""
         page = random.randrange(max(1, file.size_bytes() // PAGE_BYTES))
         file.set_direct(self.alignment_bytes > 0)
         calls = Calls(kind)

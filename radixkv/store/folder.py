@@ -32,7 +32,7 @@ _RECORDS_PER_READ = 1 << 15
 
 
 class File:
-    """Closes with its last reference, so a call that hangs can never meet a reused descriptor."""
+    """An open file that closes with its last reference, so a hung call never meets a reused descriptor."""
 
     def __init__(self, path: Path, flags: int = os.O_RDWR | os.O_CREAT) -> None:
         self.path = path
@@ -103,7 +103,7 @@ def read_manifest(path: Path) -> Manifest | None:
 
 
 def write_manifest(path: Path, manifest: Manifest) -> None:
-    """Atomic, and durable on return."""
+    """Replaces the manifest atomically and durably."""
     draft = File(path / layout.MANIFEST_DRAFT, os.O_RDWR | os.O_CREAT | os.O_TRUNC)
     calls = Calls("write")
     calls.write_bytes(draft.fd, 0, manifest.dump())
@@ -136,7 +136,7 @@ def _is_regular(path: Path) -> bool:
 
 
 def remove_files(path: Path, names: list[str]) -> list[str]:
-    """Returns a line for each file that had to stay."""
+    """Deletes these regular files, and returns a message for each that had to stay."""
     problems = []
     for name in names:
         try:
@@ -150,7 +150,7 @@ def remove_files(path: Path, names: list[str]) -> list[str]:
 
 
 def read_records(index: File, manifest: Manifest) -> Iterator[tuple[Slots, NDArray[np.void], Slots]]:
-    """Batches of (slots, their records, slots with a damaged record), small enough to leave no peak."""
+    """Reads the index in small batches of (slots, their records, slots with a damaged record)."""
     for first in range(0, manifest.capacity_blocks, _RECORDS_PER_READ):
         count = min(_RECORDS_PER_READ, manifest.capacity_blocks - first)
         data = os.pread(index.fd, count * RECORD.itemsize, first * RECORD.itemsize)
@@ -234,13 +234,13 @@ class Folder:
         return file
 
     def existing_segment(self, number: int) -> File | None:
-        """Also one that could not be deleted or opened before."""
+        """The segment's file if there is one, even one that could not be deleted or opened before."""
         if number in self.segments or _is_regular(self.path / layout.segment_name(number)):
             return self.segment_for_writing(number)
         return None
 
     def remove_spare_segments(self) -> list[str]:
-        """Those beyond the capacity. Returns a line for each that had to stay."""
+        """Deletes the segments beyond the capacity, and returns a message for each that had to stay."""
         self.require_ownership()
         spare = [number for number in segment_numbers(self.path) if number >= self.manifest.segments]
         return remove_files(self.path, list(map(layout.segment_name, spare)))
@@ -294,7 +294,7 @@ class Folder:
         write_manifest(self.path, manifest)
 
     def require_ownership(self) -> None:
-        """A thread that outlives a hurried close must leave the folder to its next owner."""
+        """Raises once the store is closed, so that a late thread leaves the folder to its next owner."""
         if self.released:
             raise StoreError("the store is closed")
 

@@ -43,7 +43,7 @@ class Timing:
 
 
 class Stopwatch:
-    """How long a call has taken while someone watched. A process that stood still blames nobody."""
+    """Times a call by the watchdog's ticks, so that a pause of the whole process is not taken for a hang."""
 
     def __init__(self) -> None:
         self.hung = False
@@ -51,7 +51,7 @@ class Stopwatch:
         self.waited_s = 0.0
 
     def overdue(self, now_s: float, timing: Timing) -> bool:
-        """Called once a tick."""
+        """Counts one tick, and says whether the call has taken too long."""
         self.waited_s += min(now_s - self._seen_s, 2 * timing.tick_s)
         self._seen_s = now_s
         self.hung |= self.waited_s > timing.hang_s
@@ -82,7 +82,7 @@ class Breaker:
         self._wait_s = min(2 * self._wait_s, self._timing.max_retry_s)
 
     def retry(self) -> None:
-        """On probation: a probe is too small to prove the disk well, so one more failure trips it."""
+        """Switches back on. One more failure trips it again, since a probe proves little."""
         self.tripped, self.failures = False, FAILURES_TO_TRIP - 1
 
 
@@ -96,18 +96,18 @@ class Health:
         self._logging = threading.Lock()
 
     def allows(self, kind: str) -> bool:
-        """Nothing is written to what cannot be read."""
+        """Whether this kind of I/O is on. Writes are off whenever reads are."""
         return not (self.breakers["read"].tripped or self.breakers[kind].tripped)
 
     def say(self, topic: str, message: str) -> None:
-        """One line a minute on each topic; the counters tell the rest."""
+        """Queues a line for the log, at most one a minute on each topic."""
         now_s = time.monotonic()
         if now_s - self._said_s.get(topic, -_QUIET_S) >= _QUIET_S:
             self._said_s[topic] = now_s
             self._unsaid.append(message)
 
     def flush_log(self) -> None:
-        """Called without the store's lock, since the log may be on the failing disk."""
+        """Logs the queued lines. Call it without the store's lock: the log may be on the failing disk."""
         with self._logging:
             while self._unsaid:
                 logger.warning("%s: %s", self._name, self._unsaid.popleft())

@@ -1,4 +1,4 @@
-"""Upkeep: the one thread that does the store's housekeeping I/O."""
+"""The thread that does the store's housekeeping I/O: clearing, erasing, probing, and noticing lost files."""
 
 import threading
 
@@ -28,7 +28,7 @@ class Housekeeper:
         self._thread.start()
 
     def start_generation(self) -> None:
-        """With the lock held: forgets every block now, and has the disk follow."""
+        """Forgets every block now, and has the thread empty the disk. The caller holds the lock."""
         queue = self._queue
         for kind in queue.jobs:
             queue.abandon_all(kind, "cancelled")
@@ -40,14 +40,14 @@ class Housekeeper:
         self._wake.set()
 
     def wait_for_generation(self, timeout_s: float) -> bool:
-        """With the lock held: whether the new generation is durable."""
+        """Waits for the new generation to be durable, and says whether it is. The caller holds the lock."""
         self._saved.wait_for(
             lambda: self._folder.manifest is self._queue.manifest or self.last_error, timeout_s
         )
         return self._folder.manifest is self._queue.manifest
 
     def start_scrub(self) -> Transfer:
-        """With the lock held."""
+        """Has the thread erase every deleted block. The caller holds the lock."""
         self._wake.set()
         return self.journal.ask_scrub()
 

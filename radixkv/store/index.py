@@ -88,7 +88,7 @@ class Index:
         return (self.states[slots] == VALID) & (self.key_tails[slots] == keys[:, 1])
 
     def allocate(self, count: int) -> Slots:
-        """Up to `count` free slots. Used ones come first, as they were freed, so neighbours stay together."""
+        """Takes up to `count` free slots. Freed ones come first, in order, so neighbours stay together."""
         reused = min(count, self._stacked)
         fresh = min(count - reused, self.capacity_blocks - self._untouched)
         if reused + fresh < count and self._parked:
@@ -123,7 +123,7 @@ class Index:
         self._next_expiry_s = min(self._next_expiry_s, _earliest(expiries))
 
     def renew(self, ids: Ids, expires_s: int) -> Slots:
-        """Returns the slots whose expiry moved."""
+        """Moves the blocks' expiry later, and returns the slots in which it moved."""
         slots = self.find(ids)
         old = self.expiries[slots]
         slots = slots[(old > 0) & (old < (expires_s or math.inf))]
@@ -131,7 +131,7 @@ class Index:
         return slots
 
     def cap_expiry(self, slots: Slots, latest_s: int) -> Slots:
-        """Returns the slots whose expiry moved."""
+        """Moves the slots' expiry to `latest_s` at the latest, and returns those in which it moved."""
         slots = slots[(self.expiries[slots] == 0) | (self.expiries[slots] > latest_s)]
         self.describe(slots, self.namespaces[slots], latest_s)
         return slots
@@ -163,7 +163,7 @@ class Index:
         return records
 
     def remove(self, slots: Slots) -> None:
-        """`slots` are distinct and in use."""
+        """Frees the slots, which must be distinct and occupied."""
         ids = self.ids[slots]
         cells = self._cell(ids)
         in_table = self._cells[cells] == slots + 1

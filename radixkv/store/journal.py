@@ -1,4 +1,4 @@
-"""What the disk owes the index: erased records, changed expiries, and the bytes of deleted blocks.
+"""Brings the disk up to date with the index: erases deleted blocks and records, and rewrites expiries.
 
 Only the housekeeper's thread does this I/O. It counts as a user of each slot that it touches, so that
 no write of a new block can be overtaken by it.
@@ -25,11 +25,11 @@ class Journal:
         self.held = NO_SLOTS
         self.scrub_wanted = False  # outlasts a failure, so that the bytes go once the disk recovers
         self._asked: list[Promise] = []
-        self._serving: list[Promise] = []  # those that the doomed slots stand for
+        self._serving: list[Promise] = []  # those that wait for the slots now marked PENDING_ERASE
         self._again = False
 
     def ask_scrub(self) -> Promise:
-        """With the lock held."""
+        """Asks for every block deleted so far to be erased. The caller holds the lock."""
         self._asked.append(Promise())
         self.scrub_wanted = self._again = True
         return self._asked[-1]
@@ -39,7 +39,7 @@ class Journal:
         return self._serving + self._asked
 
     def fail_scrubs(self, error: str) -> None:
-        """With the lock held."""
+        """Ends every scrub that was asked for with this error. The caller holds the lock."""
         for promise in self.scrubs:
             promise.finish(error)
         self._serving, self._asked = [], []
@@ -53,7 +53,7 @@ class Journal:
         return (self._index.states[slots] == FREE) & (self._index.users[slots] == 0)
 
     def _hold(self, slots: Slots) -> None:
-        """With the lock held. `_releasing` must follow."""
+        """Keeps writes off these slots until `_releasing` ends. The caller holds the lock."""
         self.held = slots
         self._index.users[slots] += 1
 
@@ -75,7 +75,7 @@ class Journal:
             calls.run()
 
     def erase_records(self) -> None:
-        """Keeps deleted blocks from coming back at the next start."""
+        """Erases the records of deleted blocks, so that they do not come back at the next start."""
         queue = self._queue
         with queue.lock:
             stale, queue.stale = queue.stale, []
@@ -118,7 +118,7 @@ class Journal:
             raise
 
     def scrub(self) -> None:
-        """Erases the doomed slots that are idle. The rest are about to be, or to be overwritten."""
+        """Erases the idle slots that a scrub waits for. A busy one is left to the next call or a write."""
         queue, index = self._queue, self._index
         with queue.lock:
             if queue.writes_held:

@@ -82,7 +82,7 @@ class Manifest:
 
     @classmethod
     def parse(cls, data: bytes) -> "Manifest | None":
-        """None if damaged; StoreUnusable if it is of another version."""
+        """Returns None for a damaged manifest, and raises StoreUnusable for one of another version."""
         try:
             fields = json.loads(data)
             version = fields.pop("version")
@@ -110,7 +110,7 @@ class Manifest:
 
     @cached_property
     def salt(self) -> int:
-        """Part of every checksum: a block counts only under the identity and generation that wrote it."""
+        """A word in every checksum, which binds a block to the identity and generation that wrote it."""
         return xxhash.xxh3_64_intdigest(f"{self.identity} {self.generation} {self.nonce}".encode())
 
     @cached_property

@@ -41,7 +41,7 @@ def _value(word: ir.Value | int) -> ir.Value:
     return _WORD(word) if isinstance(word, int) else word
 
 
-class _Function:
+class _FunctionBuilder:
     """Builds one function of four words, which a row of calls can name."""
 
     def __init__(self, module: ir.Module, name: str) -> None:
@@ -49,7 +49,7 @@ class _Function:
         self.arguments = function.args
         self._code = ir.IRBuilder(function.append_basic_block())
 
-    def __enter__(self) -> "_Function":
+    def __enter__(self) -> "_FunctionBuilder":
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -100,13 +100,13 @@ def _module() -> ir.Module:
         xxhash_function(f"XXH3_64bits_{name}") for name in ("reset", "update", "digest", "withSeed")
     )
 
-    with _Function(module, "run") as code:
+    with _FunctionBuilder(module, "run") as code:
         first, end, _, _ = code.arguments
         with code.rows(first, end, CALL_WORDS) as call:
             code.store(call, 5, code.call(*code.load(call, 5)))
 
     for name in ("gather", "scatter"):  # between a table of spans and one run of bytes
-        with _Function(module, name) as code:
+        with _FunctionBuilder(module, name) as code:
             first, end, staged, _ = code.arguments
             cursor = code.variable(staged)
             with code.rows(first, end, SPAN_WORDS) as span:
@@ -115,7 +115,7 @@ def _module() -> ir.Module:
                 code.call(libc_function("memcpy"), target, source, size)
                 code.store(cursor, 0, code.add(at, size))
 
-    with _Function(module, "checksum") as code:  # XXH3-64 of each block's header and spans, joined
+    with _FunctionBuilder(module, "checksum") as code:  # XXH3-64 of each block's header and spans, joined
         first, end, header_bytes, _ = code.arguments
         state = code.call(xxhash_function("XXH3_createState"))
         with code.rows(first, end, BLOCK_WORDS) as block:
@@ -127,7 +127,7 @@ def _module() -> ir.Module:
             code.store(block, 3, code.call(digest, state))
         code.call(xxhash_function("XXH3_freeState"), state)
 
-    with _Function(module, "seal") as code:
+    with _FunctionBuilder(module, "seal") as code:
         first, end, seed, _ = code.arguments
         with code.rows(first, end, RECORD_WORDS) as record:
             code.store(record, RECORD_WORDS - 1, code.call(with_seed, record, 8 * (RECORD_WORDS - 1), seed))

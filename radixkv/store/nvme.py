@@ -90,7 +90,7 @@ class NvmeStore:
 
     @property
     def available(self) -> bool:
-        """Whether blocks can be read. A full or read-only disk still is."""
+        """Whether blocks can be read, as they still can from a full or read-only disk."""
         return self._enabled and not self._queue.closed and self._health.allows("read")
 
     @property
@@ -179,7 +179,7 @@ class NvmeStore:
             self._queue.renewed.update(self._index.renew(ids, layout.whole_seconds(expires_s)).tolist())
 
     def cap_expiry(self, namespace: int, mask: int, latest_s: float) -> None:
-        """Has the blocks of `ids_in` expire by `latest_s`."""
+        """Makes the blocks whose namespace has these bits under `mask` expire by `latest_s`."""
         with self._queue.lock:
             slots, whole_s = self._index.slots_in(namespace, mask), max(1, layout.whole_seconds(latest_s))
             self._queue.renewed.update(self._index.cap_expiry(slots, whole_s).tolist())
@@ -195,7 +195,7 @@ class NvmeStore:
             return self._index.ids[self._index.slots_in(namespace, mask)]
 
     def namespace_of(self, id_: int) -> int:
-        """0 for a block that is not here."""
+        """The block's namespace, or 0 if it is not here."""
         with self._queue.lock:
             slot = self._index.find(np.array([id_], np.uint64))[0]
             return int(self._index.namespaces[slot]) if self._index.states[slot] else 0

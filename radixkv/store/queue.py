@@ -270,7 +270,7 @@ class Queue:
                 self.abandon_all(kind, "unavailable")
 
     def mark_hung(self, batch: Batch) -> None:
-        """Nothing can interrupt the call, so everything else is steered around it."""
+        """Fails the batch's job and keeps other work off its slots, since the call cannot be interrupted."""
         job, cause = batch.job, self.timing.no_answer
         batch.hung = True
         self.index.barred[batch.slots] = True

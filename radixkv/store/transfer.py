@@ -17,7 +17,7 @@ _NO_RECORDS = np.empty(0, RECORD)
 
 
 class Transfer:
-    """`done` turns true only when no thread or system call can touch the pages any more.
+    """The handle of a get or put. `done` turns true only when nothing can touch the pages any more.
 
     `blocks` counts the leading blocks that are finished, and may be used before `done`: for a get,
     read and verified; for a put, written, or skipped as already stored or on their way. If it ends
@@ -95,13 +95,13 @@ class Job(Promise):
         return self.next_row < len(self.slots)
 
     def succeed(self, rows: slice, good: bytes) -> None:
-        """`good` has a 1 for each of these rows that is finished."""
+        """Advances `blocks`. `good` has a 1 for each of these rows that is finished."""
         self._good[rows] = good
         first_bad = self._good.find(0)
         self.blocks = self._end.blocks if first_bad < 0 else int(self.positions[first_bad])
 
     def fail(self, row: int, error: str) -> None:
-        """The earliest failure is the one that ended the usable prefix."""
+        """Keeps the error of the earliest row, since that one ends the usable prefix."""
         if self._failure is None or row < self._failure[0]:
             self._failure = (row, error)
             self.error = error
@@ -123,5 +123,5 @@ class Batch:
 
     @property
     def checksums(self) -> NDArray[np.uint64]:
-        """Of what the batch read or wrote, once it has run."""
+        """The checksums of what the batch read or wrote, once it has run."""
         return self.job.plan.checksums.results[self.rows]

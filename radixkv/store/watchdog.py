@@ -1,4 +1,4 @@
-"""Notices calls that hang. Its own thread makes none, and a second one only probes reads.
+"""Notices calls that hang, on a thread that does no I/O. A second thread probes reads.
 
 The probe shares no thread with anything that writes: behind a hung write it would never be made,
 and a disk that answers nothing would stay switched on.
@@ -27,7 +27,7 @@ class Watchdog:
         self._probe_wanted.set()
 
     def beat(self, kind: str) -> None:
-        """A step has made progress, so its time starts again."""
+        """Restarts the time limit of a step that has made progress."""
         with self._queue.lock:
             self._steps[kind] = Stopwatch()
 
