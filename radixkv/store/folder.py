@@ -115,7 +115,8 @@ def write_manifest(path: Path, manifest: Manifest) -> None:
 
 def _make_folder(path: Path) -> None:
     """Makes a rank's folder and the server's folder around it, for this user alone."""
-    path.parent.mkdir(0o700, parents=True, exist_ok=True)
+    with contextlib.suppress(FileExistsError):  # if it is a file, the next line says so
+        path.parent.mkdir(0o700, parents=True)
     path.mkdir(0o700, exist_ok=True)
 
 

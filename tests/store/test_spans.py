@@ -77,14 +77,15 @@ def test_only_the_missing_rows_of_a_stream_are_written(store):
 
 
 def test_padding_is_stored_as_zeros_and_verified_by_each_reader(store, tmp_path):
-    put(store, KEYS, stream=1, short_bytes=100)
     put(store, other := chain(2, 9))
-    stored = segment(tmp_path).read_bytes()[8 * BLOCK_BYTES : 9 * BLOCK_BYTES]
+    # What its readers discard is not zeros, so it would show if transfers shared the memory for padding.
+    assert get(store, other, stream=2, short_bytes=8000) == (9, None)
+    put(store, KEYS, stream=1, short_bytes=100)
+    stored = segment(tmp_path, 1).read_bytes()[BLOCK_BYTES : 2 * BLOCK_BYTES]
     assert stored == content(KEYS)[8, :-100].tobytes() + bytes(100)
-    # What the other chain's readers discard is not zeros, so a shared sink would fail someone's checksum.
     reads = [start_get(store, keys, stream=2, short_bytes=8000) for keys in [KEYS, other] * 20]
     assert {outcome(read) for read in reads} == {(9, None)}
-    flip(segment(tmp_path), 9 * BLOCK_BYTES - 1)
+    flip(segment(tmp_path, 1), 2 * BLOCK_BYTES - 1)
     assert get(store, KEYS, stream=1, short_bytes=100) == (8, "corrupt")
 
 
