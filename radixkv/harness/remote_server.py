@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from radixkv.config.json_types import JsonObject
-from radixkv.store.remote.server import ServerError
+from radixkv.store.remote.backend import BackendError
 from radixkv.store.remote.valkey import Valkey
 
 NOT_INSTALLED = (
@@ -147,7 +147,7 @@ class RemoteServer:
 
     def _spawn(self, node: int) -> "subprocess.Popen[bytes]":
         if (server := program()) is None:
-            raise ServerError(NOT_INSTALLED)
+            raise BackendError(NOT_INSTALLED)
         port, flags = self.ports[node], f"--bind {_HOST} --appendonly no"
         if self.tls_ca:
             flags += f" --port 0 --tls-port {port} --tls-auth-clients no --tls-cluster yes"
@@ -178,7 +178,7 @@ class RemoteServer:
             while words not in (log := self._log(node).read_text(errors="replace")):
                 if process.poll() is not None or time.monotonic() > deadline_s:
                     log = self._log(node).read_text(errors="replace")
-                    raise ServerError(f"the server did not start: {log[-500:]}")
+                    raise BackendError(f"the server did not start: {log[-500:]}")
                 time.sleep(0.01)
 
     def _form_cluster(self, first: bool) -> None:

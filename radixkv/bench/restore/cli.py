@@ -1,4 +1,4 @@
-"""`radixkv bench restore`: from what prefix length does the disk beat the GPU?"""
+"""Times both ways to a first token at each prefix length, and prints where they break even."""
 
 import json
 import statistics
@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from radixkv.bench.store import flush_files, folder_option, scratch_folder
+from radixkv.bench.store.common import flush_files, folder_option, scratch_folder
 
 BLOCK_TOKENS = 16
 MAX_TOKENS = 131072
@@ -35,8 +35,8 @@ class Rig:
     def __init__(self, shape_name: str, max_tokens: int, device_name: str) -> None:
         import torch
 
-        from radixkv.bench.restore_model import SHAPES, Model
-        from radixkv.bench.store_contenders import page_first, random_keys
+        from radixkv.bench.restore.model import SHAPES, Model
+        from radixkv.bench.store.contenders import page_first, random_keys
 
         torch.manual_seed(0)
         device, shape = torch.device(device_name), SHAPES[shape_name]
@@ -67,7 +67,7 @@ class Rig:
 
     def trial(self, store: Any, tokens: int) -> Row:
         """Both ways to the first token of a prompt that is one token longer than its cached prefix."""
-        from radixkv.bench.store_contenders import finish
+        from radixkv.bench.store.contenders import finish
 
         blocks, forward = tokens // BLOCK_TOKENS, self.model.forward
         pages = self.pages._replace(addresses=self.pages.addresses[:blocks])
@@ -87,7 +87,7 @@ class Rig:
 
 
 def measure(rig: Rig, parent: Path, rounds: int, limit_s: float) -> dict[str, Any]:
-    from radixkv.bench.store_contenders import finish
+    from radixkv.bench.store.contenders import finish
     from radixkv.store import Meta, NvmeStore, size_for
 
     max_tokens, size_bytes = len(rig.keys) * BLOCK_TOKENS, size_for(len(rig.keys), rig.block_bytes)
