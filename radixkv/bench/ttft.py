@@ -6,7 +6,7 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import click
@@ -17,7 +17,7 @@ from radixkv.config.geometry import DEFAULT_BLOCK_TOKENS
 from radixkv.config.json_types import JsonObject
 from radixkv.engine.cuda import has_gpu
 from radixkv.harness import options, seeded
-from radixkv.harness.server import Generation, Server, ServerError, merged
+from radixkv.harness.server import Generation, Server, ServerError, merged, running
 from radixkv.harness.walk import COLD, TAIL_TOKENS, TIERS, Step, served_by, tier_settings, walk
 
 _STOCK_TIERS = {"gpu": "device", "host-memory": "host", "nvme": "storage"}
@@ -37,7 +37,9 @@ _PAUSE_S = 0.3
 Samples = dict[str, dict[str, list[float]]]  # by row, then by server
 
 
-def _servers(settings: JsonObject, gpu_tokens: int, folder: Path) -> dict[str, Server]:
+def servers_for(settings: JsonObject, prefix_tokens: int, folder: Path) -> dict[str, Server]:
+    """radixkv and stock HiCache, not yet started, each with a GPU pool that holds one prompt."""
+    gpu_tokens = prefix_tokens + 6 * DEFAULT_BLOCK_TOKENS
     stock = {"kv-cache": {"mode": "stock"}, "sglang": STOCK_FLAGS | {"max-total-tokens": gpu_tokens}}
     files = {"SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR": str(folder / "stock" / "kv")}
     return {
@@ -172,14 +174,11 @@ def command(
     Both servers run at once, on the disk of --scratch, and the page cache is dropped before each read.
     """
     prefix_tokens += -prefix_tokens % DEFAULT_BLOCK_TOKENS
-    with options.scratch_folder(scratch, "ttft") as folder, ExitStack() as running:
-        servers = _servers(
-            options.model_settings(model, flags), prefix_tokens + 6 * DEFAULT_BLOCK_TOKENS, folder
-        )
+    with options.scratch_folder(scratch, "ttft") as folder:
+        servers = servers_for(options.model_settings(model, flags), prefix_tokens, folder)
         click.echo("Starting both servers...", err=True)
-        for server in servers.values():
-            running.enter_context(server)
-        result = measure(servers, prefix_tokens, new_tokens, rounds)
+        with running(servers.values(), at_once=not has_gpu()):
+            result = measure(servers, prefix_tokens, new_tokens, rounds)
     times = result["first_token_ms"]
     result["times_below_recomputing"] = {
         tier: times[COLD]["radixkv"] / times[tier]["radixkv"] for tier in TIERS

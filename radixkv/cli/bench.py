@@ -12,6 +12,7 @@ from radixkv.cli import LazyGroup
     names=[
         "breakpoints",
         "fp8",
+        "gpu",
         "overhead",
         "placement",
         "policy",

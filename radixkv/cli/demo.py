@@ -1,17 +1,34 @@
 """`radixkv demo`."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import click
 
 from radixkv.config.json_types import JsonObject
+from radixkv.config.size import format_bytes
 from radixkv.engine.cuda import has_gpu
 from radixkv.harness import options, seeded
 from radixkv.harness.server import Server, merged
-from radixkv.harness.walk import TAIL_TOKENS, logprob_gap, served_by, tier_settings, walk
+from radixkv.harness.walk import TAIL_TOKENS, logprob_gap, reusable_tokens, served_by, tier_settings, walk
 
 _PREFIX_TOKENS = 2048
 _ROW = "{:<16} {:>7} {:>12} {:>9}  {}"
+
+
+def _particulars(server: Server, tokens: int) -> Iterator[str]:
+    """Says how this model's reuse differs from that of one with plain KV."""
+    engine = server.stats()["engine"]
+    if engine["point_bytes"]:
+        yield (
+            f"This model keeps {format_bytes(engine['point_bytes'])} of windows or states at a resume point. "
+            f"A prefix is reused only up to such a point: here {reusable_tokens(server, tokens):,} tokens."
+        )
+    if engine["lookahead_tokens"]:
+        yield "The draft model looks a token ahead, so a block is reused only if the token after it matches."
+    if engine["groups"] > 1:
+        yield f"Each of {engine['groups']} data-parallel groups has tiers of its own."
+    yield from engine["notices"]
 
 
 @click.command("demo")
@@ -26,6 +43,8 @@ def command(model: str, flags: JsonObject, scratch: Path | None) -> None:
     with options.scratch_folder(scratch, "demo") as folder, Server(settings, folder) as server:
         # A first pass pays for compiling kernels and touching memory, which is no tier's cost.
         list(walk(server, seeded.prompt(1, len(prompt)), 2))
+        for line in _particulars(server, len(prompt)):
+            click.echo(line)
         click.echo(f"One prompt of {len(prompt):,} tokens, pushed down a tier before each request:\n")
         click.echo(_ROW.format("Prefix from", "Reused", "First token", "Speed-up", "Answer"))
         cold = None

@@ -1,8 +1,10 @@
 """`radixkv selftest`."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
+from typing import NamedTuple
 
 import click
 from rich.console import Console
@@ -10,9 +12,11 @@ from rich.table import Table
 
 from radixkv.config import ConfigError, Settings, load
 from radixkv.config.flags import canonical
+from radixkv.config.geometry import DEFAULT_BLOCK_TOKENS
 from radixkv.config.json_types import JsonObject
-from radixkv.harness import selftest
-from radixkv.harness.options import Refusal, scratch_folder, scratch_option
+from radixkv.harness import options, selftest
+from radixkv.harness.server import merged
+from radixkv.harness.walk import TIERS
 
 # The test sizes the pools itself, runs one server alone, and speaks plain HTTP on loopback.
 _DROPPED_FLAGS = (
@@ -33,16 +37,39 @@ def _test_settings(settings: Settings) -> JsonObject:
         for name, value in settings.sglang.items()
         if not canonical(name).startswith(_DROPPED_FLAGS)
     }
-    kept = {
-        "block-size": cache.block_size,
+    kept: JsonObject = {
         "eviction": cache.eviction,
         "nvme": {"read-timeout-s": cache.nvme.read_timeout_s},
     }
+    if cache.block_size_is_set:
+        kept["block-size"] = cache.block_size
     return {"model": settings.model, "sglang": flags, "kv-cache": kept}
 
 
 def _beside(store: Path) -> Path:
     return next(parent for parent in (*store.parents, store) if parent.is_dir())
+
+
+class _Subject(NamedTuple):
+    settings: JsonObject
+    tiers: Sequence[str] = TIERS
+    block_tokens: int = DEFAULT_BLOCK_TOKENS
+    scratch: Path | None = None
+
+
+def _subject(config: str) -> _Subject:
+    if options.is_seeded(config) and not Path(config).is_file():
+        return _Subject(options.model_settings(config, {}))
+    try:
+        settings = load(Path(config))
+    except ConfigError as error:
+        raise options.Refusal(str(error)) from None
+    cache = settings.kv_cache
+    if "remote" in cache.tiers:
+        click.echo("The remote tier is left out, since other replicas use it.", err=True)
+    tiers = [tier for tier in cache.tiers if tier != "remote"]
+    scratch = _beside(cache.nvme.path) if "nvme" in tiers else None
+    return _Subject(_test_settings(settings), tiers, cache.block_size, scratch)
 
 
 def _table(checks: list[selftest.Verdict]) -> Table:
@@ -60,7 +87,7 @@ def _table(checks: list[selftest.Verdict]) -> Table:
 
 
 @click.command("selftest")
-@click.argument("config", type=click.Path(path_type=Path))
+@click.argument("config", type=click.Path())
 @click.option(
     "--prefix-tokens",
     type=click.IntRange(256, 65_536),
@@ -68,31 +95,25 @@ def _table(checks: list[selftest.Verdict]) -> Table:
     show_default=True,
     help="The longest prefix; rounded up to two blocks.",
 )
-@scratch_option
+@options.flags_option
+@options.scratch_option
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-def command(config: Path, prefix_tokens: int, scratch: Path | None, as_json: bool) -> None:
+def command(config: str, prefix_tokens: int, flags: JsonObject, scratch: Path | None, as_json: bool) -> None:
     """Check that CONFIG's model answers the same from every tier.
 
     Starts the model with `mode: off`, then in prod with small tiers, and asks for the same prompts alone,
     under load and after a restart. Restored bytes must equal stored bytes; in float32, tokens and logprobs
     must agree too. The configured store is never opened: a scratch folder is made beside it.
+    In place of a file, CONFIG may be `seeded` or `seeded:KIND`, as for `radixkv demo --model`.
     Exits 1 if a check fails.
     """
-    try:
-        settings = load(config)
-    except ConfigError as error:
-        raise Refusal(str(error)) from None
-    cache = settings.kv_cache
-    if scratch is None and "nvme" in cache.tiers:
-        scratch = _beside(cache.nvme.path)
-    prefix_tokens += -prefix_tokens % (2 * cache.block_size)
-    tiers = [tier for tier in cache.tiers if tier != "remote"]
-    if "remote" in cache.tiers:
-        click.echo("The remote tier is left out, since other replicas use it.", err=True)
+    subject = _subject(config)
+    settings, tiers = merged(subject.settings, {"sglang": flags}), subject.tiers
+    prefix_tokens += -prefix_tokens % (2 * subject.block_tokens)
     checks = []
-    with scratch_folder(scratch, "selftest") as folder:
+    with options.scratch_folder(scratch or subject.scratch, "selftest") as folder:
         click.echo("Starting the model without a cache, then with one...", err=True)
-        for check in selftest.run(_test_settings(settings), folder, tiers=tiers, prefix_tokens=prefix_tokens):
+        for check in selftest.run(settings, folder, tiers=tiers, prefix_tokens=prefix_tokens):
             click.echo(f"{check.name}: {'; '.join(check.problems) or 'ok'}", err=True)
             checks.append(check)
     passed = not any(check.problems for check in checks)

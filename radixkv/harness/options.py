@@ -12,13 +12,14 @@ import click
 import yaml
 from click.decorators import FC
 
-from radixkv.config.errors import printable
+from radixkv.config.errors import printable, quoted
 from radixkv.config.json_types import JsonObject
 from radixkv.harness import seeded
 from radixkv.harness.server import ServerError, merged
 
 FLAGS_VARIABLE = "RADIXKV_SGLANG_FLAGS"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SEEDED_KINDS = seeded.KINDS
 _LONGEST_FLAGS = 10_000
 
 
@@ -43,7 +44,8 @@ def parse_flags(text: str) -> JsonObject:
 
 
 def model_option(default: str) -> Callable[[FC], FC]:
-    text = "A hub name, a folder, or 'seeded' for a small random Llama that needs no download."
+    text = "A hub name, a folder, or one of these small random models, which need no download: "
+    text += f"seeded (a Llama), or seeded:KIND for {', '.join(SEEDED_KINDS)}."
     return click.option("--model", default=default, show_default=True, help=text)
 
 
@@ -64,9 +66,21 @@ scratch_option = click.option(
 )
 
 
+def is_seeded(model: str) -> bool:
+    return model.lower().partition(":")[0].strip() == "seeded"
+
+
+def _seeded_settings(kind: str) -> JsonObject:
+    if kind not in SEEDED_KINDS:
+        raise Refusal(f"there is no seeded model {quoted(kind)}; the kinds are {', '.join(SEEDED_KINDS)}")
+    return seeded.settings(kind)
+
+
 def model_settings(model: str, flags: JsonObject) -> JsonObject:
-    if model == "seeded":
-        return merged(seeded.settings(), {"sglang": flags})
+    """The part of a settings file that serves what `--model` names."""
+    if is_seeded(model):
+        kind = model.lower().partition(":")[2].strip() or "llama"
+        return merged(_seeded_settings(kind), {"sglang": flags})
     return {"model": os.path.abspath(model) if os.path.exists(model) else model, "sglang": flags}
 
 

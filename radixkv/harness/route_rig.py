@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import httpx
 
-from radixkv.harness.server import ServerError, _end_with_parent, free_port
+from radixkv.harness.server import ServerError, end_with_parent, free_port
 
 _START_TIMEOUT_S = 300
 
@@ -39,7 +39,7 @@ def running(
             stdout=log,
             stderr=log,
             start_new_session=True,
-            preexec_fn=_end_with_parent,
+            preexec_fn=end_with_parent,
         )
         try:
             while True:

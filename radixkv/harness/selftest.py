@@ -1,20 +1,21 @@
 """Shows that a configuration's answers and bytes survive every tier, load and a restart."""
 
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from radixkv.config.json_types import JsonObject
 from radixkv.harness import seeded
-from radixkv.harness.server import Generation, Server, merged
+from radixkv.harness.server import Generation, Server, ServerError, merged
 from radixkv.harness.walk import (
     COLD,
     RESTART,
     TAIL_TOKENS,
     logprob_gap,
     overwriting,
+    reusable_tokens,
     served_by,
     stranger,
     tier_settings,
@@ -45,6 +46,7 @@ class Verdict:
 class _Prompt:
     ids: list[int]
     reference: Generation
+    reusable_tokens: int = 0  # of a repeat; known once the prod server has started
     # Checksums by tier, from when it was first computed. Computing it again may round differently.
     stored: dict[str, list[str]] | None = None
 
@@ -53,20 +55,20 @@ class _Examiner:
     def __init__(self, server: Server, exact: bool) -> None:
         self._server = server
         self._exact = exact
+        self._block_tokens = server.stats()["engine"]["block_size"]
 
     def judge(self, name: str, tier: str | None, answers: Sequence[tuple[_Prompt, Generation]]) -> Verdict:
         """`tier`, if given, must have served at least one whole prefix."""
         check = Verdict(name, len(answers), answers_judged=self._exact)
         whole = False
         for prompt, reply in answers:
-            prefix_tokens = len(prompt.ids) - TAIL_TOKENS
             served = served_by(self._server, reply)
-            whole |= served == {tier: prefix_tokens}
+            whole |= served == {tier: prompt.reusable_tokens}
             for source, tokens in served.items():
                 check.served_tokens[source] = check.served_tokens.get(source, 0) + tokens
             check.same_tokens += reply.tokens == prompt.reference.tokens
             check.logprob_gap = max(check.logprob_gap, logprob_gap(reply, prompt.reference))
-            if reply.cached_tokens < prefix_tokens:
+            if reply.cached_tokens < prompt.reusable_tokens:
                 prompt.stored = self._server.digest(prompt.ids) if name == COLD else None
         if name != COLD:
             for prompt in {id(prompt): prompt for prompt, _ in answers}.values():
@@ -86,8 +88,12 @@ class _Examiner:
         return check
 
     def _compare_bytes(self, prompt: _Prompt, check: Verdict) -> None:
-        for tier, sums in self._server.digest(prompt.ids).items() if prompt.stored else ():
-            same = [now == then for now, then in zip(sums, (prompt.stored or {})[tier], strict=False)]
+        if not prompt.stored:
+            return
+        # What lies past the last resume point is computed again each time.
+        blocks = prompt.reusable_tokens // self._block_tokens
+        for tier, sums in self._server.digest(prompt.ids).items():
+            same = [now == then for now, then in zip(sums[:blocks], prompt.stored[tier], strict=False)]
             check.blocks_compared += len(same)
             check.blocks_changed += same.count(False)
 
@@ -120,8 +126,9 @@ def run(
     tiers: Sequence[str],
     prefix_tokens: int,
     env: Mapping[str, str] | None = None,
+    on_start: Callable[[Server], object] = lambda _: None,
 ) -> Iterator[Verdict]:
-    """Starts servers in `folder`, one at a time. `prefix_tokens` is a multiple of two blocks."""
+    """Starts servers in `folder`, one at a time. `on_start` sees the one with the cache."""
     lengths = [prefix_tokens] + [prefix_tokens // 2] * _SHORT_PROMPTS
     all_ids = [seeded.prompt(seed, length + TAIL_TOKENS) for seed, length in enumerate(lengths)]
     # The GPU pool cannot hold all of the prompts, so a mix of them keeps it restoring.
@@ -133,6 +140,11 @@ def run(
         exact = _is_float32(plain)
 
     with Server(settings, folder / "prod", env=env) as server:
+        on_start(server)
+        for prompt in (long, *short):
+            prompt.reusable_tokens = reusable_tokens(server, len(prompt.ids))
+            if not prompt.reusable_tokens:
+                raise ServerError(f"this model reuses none of {len(prompt.ids)} tokens; use a longer prefix")
         examiner = _Examiner(server, exact)
         for step in walk(server, long.ids, _NEW_TOKENS, demote=overwriting(len(long.ids))):
             yield examiner.judge(step.name, step.tier, [(long, step.reply)])

@@ -11,8 +11,8 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -131,9 +131,7 @@ class Server:
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
                 # Linux counts the starting thread as the parent, so only the main one may ask.
-                preexec_fn=_end_with_parent
-                if threading.current_thread() is threading.main_thread()
-                else None,
+                preexec_fn=end_with_parent if threading.current_thread() is threading.main_thread() else None,
             )
 
     def wait_until_ready(self) -> Self:
@@ -277,7 +275,25 @@ class Server:
         return self.post("/radixkv/check")
 
 
-def _end_with_parent() -> None:
+@contextmanager
+def running(servers: Iterable[Server], *, at_once: bool) -> Iterator[None]:
+    """Starts the servers, and ends them on leaving.
+
+    On a GPU each server measures the memory that the others have left, so start them `at_once` only where
+    there is plenty.
+    """
+    with ExitStack() as stack:
+        started = [stack.push(server) for server in servers]
+        for server in started:
+            server.spawn()
+            if not at_once:
+                server.wait_until_ready()
+        for server in started:
+            server.wait_until_ready()
+        yield
+
+
+def end_with_parent() -> None:
     """A test run that is killed must not leave its servers behind."""
     _prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
 

@@ -6,6 +6,7 @@ from itertools import count
 from typing import NamedTuple
 
 from radixkv.config.json_types import JsonObject
+from radixkv.core.layout import KvLayout
 from radixkv.harness import seeded
 from radixkv.harness.server import Generation, Server
 
@@ -86,6 +87,17 @@ def walk(
     if restart and "nvme" in tiers:
         server.restart()
         yield Step(RESTART, server.generate(prompt, new_tokens, **fields))
+
+
+def reusable_tokens(server: Server, prompt_tokens: int) -> int:
+    """How much of a prompt a prod server should reuse when the same prompt comes again.
+
+    That is whole blocks, short of the last token and of any that a draft looks ahead to. With windows or
+    states it ends at the last depth where the engine can take a resume point.
+    """
+    engine = server.stats()["engine"]
+    layout = KvLayout(engine["block_size"], (), engine["point_grid_tokens"], engine["lookahead_tokens"])
+    return layout.resumable_blocks(layout.blocks_in(prompt_tokens - 1)) * layout.block_tokens
 
 
 def served_by(server: Server, reply: Generation) -> dict[str, int]:

@@ -6,15 +6,26 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 import click
 
 from radixkv.bench.store.common import flush_files, folder_option, scratch_folder
+from radixkv.bench.store.contenders import finish, page_first, random_keys
+from radixkv.store import Meta, NvmeStore, size_for
 
 BLOCK_TOKENS = 16
 MAX_TOKENS = 131072
 Row = dict[str, float]
+
+
+class RestoreReport(TypedDict):
+    rounds: int
+    bytes_per_token: int
+    direct_io: bool
+    zero_copy: bool
+    lengths: list[Row]
+    break_even_tokens: dict[str, int | None]
 
 
 def break_even_tokens(rows: list[Row], key: str) -> int | None:
@@ -29,14 +40,13 @@ def break_even_tokens(rows: list[Row], key: str) -> int | None:
     return round(rows[last]["tokens"] + share * (rows[last + 1]["tokens"] - rows[last]["tokens"]))
 
 
-class Rig:
+class RestoreRig:
     """A model, a pinned page_first host pool and a store, all holding one prompt's KV."""
 
     def __init__(self, shape_name: str, max_tokens: int, device_name: str) -> None:
         import torch
 
         from radixkv.bench.restore.model import SHAPES, Model
-        from radixkv.bench.store.contenders import page_first, random_keys
 
         torch.manual_seed(0)
         device, shape = torch.device(device_name), SHAPES[shape_name]
@@ -65,10 +75,8 @@ class Rig:
             self.staging[half, :tokens].copy_(self.host[half, :tokens], non_blocking=True)
             self.model.kv[half, :, :tokens] = self.staging[half, :tokens].transpose(0, 1)
 
-    def trial(self, store: Any, tokens: int) -> Row:
+    def trial(self, store: NvmeStore, tokens: int) -> Row:
         """Both ways to the first token of a prompt that is one token longer than its cached prefix."""
-        from radixkv.bench.store.contenders import finish
-
         blocks, forward = tokens // BLOCK_TOKENS, self.model.forward
         pages = self.pages._replace(addresses=self.pages.addresses[:blocks])
         # Prefill is spared the extra token, whose odd length would slow its matrix products.
@@ -86,10 +94,7 @@ class Rig:
         return row
 
 
-def measure(rig: Rig, parent: Path, rounds: int, limit_s: float) -> dict[str, Any]:
-    from radixkv.bench.store.contenders import finish
-    from radixkv.store import Meta, NvmeStore, size_for
-
+def measure(rig: RestoreRig, parent: Path, rounds: int, limit_s: float) -> RestoreReport:
     max_tokens, size_bytes = len(rig.keys) * BLOCK_TOKENS, size_for(len(rig.keys), rig.block_bytes)
     lengths = [*(2**power for power in range(4, 18) if 2**power < max_tokens), max_tokens]
     trials: dict[int, list[Row]] = {tokens: [] for tokens in lengths}
@@ -131,8 +136,7 @@ def measure(rig: Rig, parent: Path, rounds: int, limit_s: float) -> dict[str, An
     }
 
 
-def _print(report: dict[str, Any]) -> None:
-    click.echo(f"{report['shape']} shape on {report['device']}; medians of {report['rounds']} rounds")
+def _print(report: RestoreReport) -> None:
     columns = {
         "prefill ms": "prefill_ms",
         "from NVMe ms": "from_nvme_ms",
@@ -181,14 +185,15 @@ def command(folder: Path, max_tokens: int, rounds: int, seconds: int, tiny: bool
         torch.set_num_threads(1)  # a toy model spends longer waking threads than computing
     try:
         with torch.inference_mode():
-            rig = Rig(shape, max_tokens // BLOCK_TOKENS * BLOCK_TOKENS, "cuda" if on_gpu else "cpu")
+            rig = RestoreRig(shape, max_tokens // BLOCK_TOKENS * BLOCK_TOKENS, "cuda" if on_gpu else "cpu")
             report = measure(rig, folder, rounds, seconds)
     except torch.OutOfMemoryError:
         raise click.UsageError(
             "the GPU is out of memory: the weights take 16 GB; lower --max-tokens"
         ) from None
-    report = {"shape": shape, "device": torch.cuda.get_device_name() if on_gpu else "the CPU"} | report
+    device = torch.cuda.get_device_name() if on_gpu else "the CPU"
     if as_json:
-        click.echo(json.dumps(report, indent=2))
+        click.echo(json.dumps({"shape": shape, "device": device, **report}, indent=2))
     else:
+        click.echo(f"{shape} shape on {device}; medians of {report['rounds']} rounds")
         _print(report)

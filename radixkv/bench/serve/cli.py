@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
@@ -14,8 +15,9 @@ from click.decorators import FC
 from radixkv.bench.serve import contenders, report, text
 from radixkv.bench.serve.plan import Agenda
 from radixkv.bench.serve.workloads import GENERATED, Scale, Workload, replayed
-from radixkv.config.flags import without_secrets
+from radixkv.config.flags import canonical, without_secrets
 from radixkv.config.json_types import JsonObject
+from radixkv.engine.cuda import has_gpu
 from radixkv.harness import options
 from radixkv.harness.server import merged
 from radixkv.traces.reader import TraceError, read_trace
@@ -43,6 +45,7 @@ class _Options(NamedTuple):
     trace: tuple[Path, ...]
     model: str | None
     limit_ms: int | None
+    clients: int | None
     rate: float | None
     requests: int | None
     prompt_tokens: int | None
@@ -70,6 +73,14 @@ def _number(name: str, low: int, high: int, help: str, default: int | None = Non
     return click.option(name, type=click.IntRange(low, high), default=default, show_default=True, help=help)
 
 
+def _groups(flags: JsonObject) -> int:
+    """The data-parallel groups of each server."""
+    sizes = [value for name, value in flags.items() if canonical(name) in ("dp-size", "attn-dp-size")]
+    if not all(re.fullmatch("[1-9][0-9]{0,3}", str(size)) for size in sizes):
+        raise options.Refusal("dp-size must be a whole number from 1 to 9,999")
+    return max(map(int, sizes), default=1)
+
+
 def _scale(preset: _Preset, given: _Options) -> Scale:
     prompt_tokens = given.prompt_tokens or preset.prompt_tokens
     gpu_tokens = given.gpu_tokens or 4 * prompt_tokens
@@ -88,14 +99,16 @@ def _scale(preset: _Preset, given: _Options) -> Scale:
         raise options.Refusal(
             f"--host-tokens is over the limit of {_MAX_HOST_PROMPTS:,} times --prompt-tokens"
         )
-    return Scale(requests, prompt_tokens, given.new_tokens, gpu_tokens, host_tokens)
+    return Scale(requests, prompt_tokens, given.new_tokens, gpu_tokens, host_tokens, _groups(given.flags))
 
 
 def _workloads(given: _Options, scale: Scale, repeats: int) -> dict[str, Workload]:
     chosen = {name: GENERATED[name] for name in given.workload}
     for path in dict.fromkeys(given.trace):
         try:
-            workload = replayed(read_trace(path, model=given.model))
+            workload = replayed(
+                read_trace(path, model=None if options.is_seeded(given.model or "") else given.model)
+            )
         except TraceError as error:
             raise options.Refusal(str(error)) from None
         if any(len(workload(scale, given.seed + repeat)) < _FEWEST_REQUESTS for repeat in range(repeats)):
@@ -116,9 +129,10 @@ def _plan(given: _Options) -> Agenda:
     arriving = dict([*workloads.items()][-1:]) if quick else workloads
     return Agenda(
         scale,
-        given.seed,
-        repeats,
         limit_ms=given.limit_ms or preset.limit_ms,
+        seed=given.seed,
+        repeats=repeats,
+        clients=given.clients,
         rate_per_s=given.rate,
         throughput=workloads if "throughput" in parts else {},
         arrivals=arriving if "arrivals" in parts else {},
@@ -154,7 +168,8 @@ def _side_by_side(plan: Agenda, given: _Options) -> JsonObject:
     backends = {name: own["sglang"].get("hicache-storage-backend") for name, own in settings.items()}
     notes = [
         f"Sizes: {plan.scale.gpu_tokens:,} tokens in the GPU pool, {plan.scale.host_tokens:,} in host memory "
-        f"and {disk_mib:,} MiB on disk, for each server that has the tier.",
+        f"and {disk_mib:,} MiB on disk, for each server that has the tier"
+        + (f", in each of its {plan.scale.groups} data-parallel groups." if plan.scale.groups > 1 else "."),
         *(
             f"The store of {name} is not capped: {backend} takes no size."
             for name, backend in backends.items()
@@ -173,10 +188,10 @@ def _side_by_side(plan: Agenda, given: _Options) -> JsonObject:
     with options.scratch_folder(given.scratch, "serve") as folder:
         click.echo(f"Starting {', '.join(settings)}...", err=True)
         base = options.model_settings(model, given.flags)
-        if model == "seeded":
+        if options.is_seeded(model):
             tokenizer = text.write_seeded_tokenizer(folder / "tokenizer")
             base = merged(base, {"sglang": {"skip-tokenizer-init": None, "tokenizer-path": str(tokenizer)}})
-        with contenders.start(settings, base, folder) as started:
+        with contenders.start(settings, base, folder, at_once=not has_gpu()) as started:
             return plan.run(started, setup, notes)
 
 
@@ -194,9 +209,11 @@ def _side_by_side(plan: Agenda, given: _Options) -> JsonObject:
     help="A trace to replay, in any format that `radixkv plan` reads.",
 )
 @click.option(
-    "--model", help="With a URL, the name to ask for. Else a hub name or a folder.  [default: seeded]"
+    "--model",
+    help="With a URL, the name to ask for. Else a hub name, a folder or seeded:KIND.  [default: seeded]",
 )
 @_number("--limit-ms", 1, 600_000, "The limit on p95 time to first token.  [default: the preset's]")
+@_number("--clients", 1, 4096, "For throughput.  [default: the most that keep the limit]")
 @click.option(
     "--rate",
     type=click.FloatRange(0.01, 100_000),

@@ -3,7 +3,7 @@
 import os
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -12,8 +12,7 @@ from radixkv.bench.serve.client import Endpoint
 from radixkv.bench.serve.workloads import Scale
 from radixkv.bench.ttft import STOCK_FLAGS
 from radixkv.config.json_types import JsonObject
-from radixkv.engine.cuda import has_gpu
-from radixkv.harness.server import Server, merged
+from radixkv.harness.server import Server, merged, running
 
 NO_CACHE, OURS = "none", "radixkv"
 NAMES = (NO_CACHE, "sglang", "hicache", OURS)
@@ -33,6 +32,12 @@ class UrlContender:
         pass
 
     def cpu_s(self) -> float | None:
+        return None
+
+    def finish_writes(self) -> None:
+        pass
+
+    def written_bytes(self) -> int | None:
         return None
 
     @contextmanager
@@ -61,7 +66,7 @@ class LocalContender:
         return Endpoint(server.url, key=str(self._settings["sglang"].get("api-key") or ""))
 
     def connect(self) -> None:
-        self.endpoint = self._endpoint(self.server.wait_until_ready())
+        self.endpoint = self._endpoint(self.server)
 
     def reset(self) -> None:
         """Empties every tier, and leaves no other server's writes pending."""
@@ -76,6 +81,21 @@ class LocalContender:
             with suppress(psutil.NoSuchProcess):
                 total_s += sum(process.cpu_times()[:2])
         return total_s
+
+    def finish_writes(self) -> None:
+        """Lets every write land that the server has queued or put off, so that none goes uncounted."""
+        if "nvme" in self._settings["kv-cache"].get("tiers", ()):
+            self.server.evict("host-memory")
+        else:
+            self.server.flush()  # which waits for HiCache's backups
+
+    def written_bytes(self) -> int | None:
+        """What the server's processes have written to files, by the kernel's count."""
+        total = 0
+        for process in self.server.processes():
+            with suppress(psutil.NoSuchProcess):
+                total += process.io_counters().write_bytes
+        return total
 
     @contextmanager
     def other_replica(self) -> Iterator[Endpoint | None]:
@@ -93,15 +113,18 @@ def settings_of(
     hicache_variants: Sequence[JsonObject],
     our_changes: JsonObject,
 ) -> dict[str, JsonObject]:
-    """What sets each contender apart. Several variants of HiCache are numbered from 1."""
+    """What sets each contender apart. Several variants of HiCache are numbered from 1.
+
+    HiCache's sizes are those of each data-parallel group, and radixkv's are those of the whole replica.
+    """
     common = {name: STOCK_FLAGS[name] for name in ("page-size", "enable-metrics")}
     common["max-total-tokens"] = scale.gpu_tokens
     ours = {
         "mode": "prod",
         "tiers": ["gpu", "host-memory", "nvme"],
-        "host-memory": {"size": f"{scale.host_tokens} tokens"},
+        "host-memory": {"size": f"{scale.groups * scale.host_tokens} tokens"},
         # Stock has no write budget, and a day's traffic passes here in minutes.
-        "nvme": {"size": f"{disk_mib}MiB", "drive-writes-per-day": "unlimited"},
+        "nvme": {"size": f"{scale.groups * disk_mib}MiB", "drive-writes-per-day": "unlimited"},
     }
     settings: dict[str, JsonObject] = {}
     for name in names:
@@ -125,15 +148,11 @@ def settings_of(
 
 @contextmanager
 def start(
-    settings: Mapping[str, JsonObject], base: JsonObject, folder: Path
+    settings: Mapping[str, JsonObject], base: JsonObject, folder: Path, *, at_once: bool
 ) -> Iterator[list[LocalContender]]:
-    """All run at once, so that they can take turns. An idle one uses no CPU."""
+    """All stay up, so that they can take turns. An idle one uses no CPU."""
     contenders = [LocalContender(name, merged(own, base), folder / name) for name, own in settings.items()]
-    with ExitStack() as running:
-        for contender in contenders:
-            running.push(contender.server).spawn()
-            if has_gpu():  # where each server measures the memory that the others have left
-                contender.server.wait_until_ready()
+    with running([contender.server for contender in contenders], at_once=at_once):
         for contender in contenders:
             contender.connect()
         yield contenders

@@ -40,10 +40,12 @@ def _strangers(count: int, tokens: int, new_tokens: int) -> list[Request]:
     return [Request((Piece(label, tokens),), new_tokens) for label in range(count)]
 
 
-def search(run_at: Callable[[int], Run], clients: int, most_clients: int, limit_ms: float) -> list[Run]:
+def search(
+    run_at: Callable[[int], Run], clients: int, most_clients: int, limit_ms: float, fewest_clients: int = 1
+) -> list[Run]:
     """Halves the clients until a run keeps the limit, or doubles them while there is room for that."""
     runs: dict[int, Run] = {}
-    while 1 <= clients <= most_clients and clients not in runs:
+    while fewest_clients <= clients <= most_clients and clients not in runs:
         run = runs[clients] = run_at(clients)
         p95_ms = run["first_token_ms"]["p95"]
         run["within_limit"] = not run["failed"] and p95_ms <= limit_ms
@@ -87,28 +89,37 @@ class Bench:
     ) -> tuple[list[Sample], Run]:
         endpoint, warm = contender.endpoint, len(asks) // 4
         contender.reset()
+        written_before = contender.written_bytes()
         endpoint.send(asks[:warm], clients=clients)
         before, cpu_before_s = counters.parse(endpoint.metrics()), contender.cpu_s()
         started = time.perf_counter()
         samples = endpoint.send(asks[warm:], clients=clients, times_s=times_s)
         elapsed_s, cpu_s = time.perf_counter() - started, contender.cpu_s()
+        movement = counters.movement(before, counters.parse(endpoint.metrics()))
+        contender.finish_writes()
+        written = contender.written_bytes()
         return samples, {
             "requests_per_s": sum(not sample.error for sample in samples) / elapsed_s,
             "cpu_ms_per_request": cpu_s and cpu_before_s and 1000 * (cpu_s - cpu_before_s) / len(samples),
-            **counters.movement(before, counters.parse(endpoint.metrics())),
+            "disk_written_bytes": None if written is None else written - (written_before or 0),
+            **movement,
         }
 
-    def throughput(self, workloads: Mapping[str, Workload], limit_ms: float) -> Iterator[Run]:
-        """Every load is given the same requests, from an empty cache."""
+    def throughput(
+        self, workloads: Mapping[str, Workload], limit_ms: float, load: int | None
+    ) -> Iterator[Run]:
+        """Every load is given the same requests, from an empty cache. `load` fixes the number of clients."""
         for name, workload in workloads.items():
             clients = {contender.name: _FIRST_CLIENTS for contender in self.contenders}
             for repeat in range(self.repeats):
                 requests = workload(self.scale, self.seed + repeat)
                 # Many more, and a run would be over before its queue had formed.
-                most = max(_FIRST_CLIENTS, len(requests) // 6)
+                most = load or max(_FIRST_CLIENTS, len(requests) // 6)
                 for contender in self._turns(repeat, name):
                     run_at = partial(self._closed_run, contender, requests, (name, self.seed, repeat))
-                    runs = search(run_at, min(clients[contender.name], most), most, limit_ms)
+                    runs = search(
+                        run_at, load or min(clients[contender.name], most), most, limit_ms, load or 1
+                    )
                     kept = [run["clients"] for run in runs if run["within_limit"]]
                     clients[contender.name] = max(kept, default=1)
                     key = {"workload": name, "contender": contender.name, "repeat": repeat}

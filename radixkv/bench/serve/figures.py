@@ -29,6 +29,7 @@ class SampleFigures(TypedDict):
     failed: int
     first_error: str | None
     prompt_tokens: int | None
+    recomputed_tokens: int | None
     hit_rate: float | None
     hit_rate_by_tier: dict[str, float] | None
     first_token_ms: Percentiles
@@ -71,6 +72,7 @@ def of_samples(samples: Sequence[Sample]) -> SampleFigures:
         "failed": len(samples) - len(good),
         "first_error": next((sample.error for sample in samples if sample.error), None),
         "prompt_tokens": prompt_tokens or None,
+        "recomputed_tokens": None if hit_rate is None else round(prompt_tokens * (1 - hit_rate)),
         "hit_rate": hit_rate,
         "hit_rate_by_tier": by_tier,
         "first_token_ms": _percentiles_ms([sample.first_token_s for sample in good]),

@@ -4,7 +4,7 @@ import os
 import platform
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from importlib.metadata import version
 
 import psutil
@@ -27,15 +27,16 @@ RESULT_VERSION = 1
 @dataclass(frozen=True)
 class Agenda:
     scale: Scale
-    seed: int
-    repeats: int
     limit_ms: float
-    rate_per_s: float | None
-    throughput: dict[str, Workload]
-    arrivals: dict[str, Workload]
-    brief_arrivals: bool  # one repeat of half the length, since these runs mostly wait
-    questions: int  # in each repeat; 0 leaves out the states
-    reroute: bool
+    seed: int = 0
+    repeats: int = 1
+    clients: int | None = None  # of the throughput runs; None searches for the best number
+    rate_per_s: float | None = None
+    throughput: dict[str, Workload] = field(default_factory=dict)
+    arrivals: dict[str, Workload] = field(default_factory=dict)
+    brief_arrivals: bool = False  # one repeat of half the length, since these runs mostly wait
+    questions: int = 0  # in each repeat; 0 leaves out the states
+    reroute: bool = False
 
     def run(self, contenders: Sequence[Contender], setup: JsonObject, notes: list[str]) -> JsonObject:
         arrival_repeats = 1 if self.brief_arrivals else self.repeats
@@ -59,7 +60,7 @@ class Agenda:
             )
             bench.warm_up()
             runs = {
-                "throughput": list(bench.throughput(self.throughput, self.limit_ms)),
+                "throughput": list(bench.throughput(self.throughput, self.limit_ms, self.clients)),
                 "arrivals": list(paced.arrivals(self.arrivals, self.rate_per_s)),
                 "states": list(bench.states(self.questions, self.reroute)) if self.questions else [],
             }

@@ -63,9 +63,18 @@ def _throughput_tables(result: JsonObject) -> Iterator[Table]:
     yield Table(
         f"Throughput with p95 time to first token within {result['setup']['limit_ms']:,g} ms",
         "Median and range of the repeats. Gains are ratios within a repeat. "
-        "A repeat that broke the limit even with one client counts as 0.",
+        "A repeat that broke the limit even with one client counts as 0. "
+        "Bytes written are the kernel's count for a whole run, its warm-up included.",
         labels,
-        ["Requests/s", "radixkv's gain", "Clients", "p95, ms", "CPU ms/request"],
+        [
+            "Requests/s",
+            "radixkv's gain",
+            "Clients",
+            "p95, ms",
+            "CPU ms/request",
+            "Recomputed tokens",
+            "Written to disk",
+        ],
         [
             [
                 workload,
@@ -75,6 +84,8 @@ def _throughput_tables(result: JsonObject) -> Iterator[Table]:
                 _ranged(spread(_values(runs, "clients"))),
                 _median(runs, "first_token_ms.p95"),
                 _median(runs, "cpu_ms_per_request"),
+                _median(runs, "recomputed_tokens"),
+                _median(runs, "disk_written_bytes", format_bytes),
             ]
             for (workload, server), runs in groups.items()
         ],

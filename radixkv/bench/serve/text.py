@@ -40,13 +40,13 @@ def render(pieces: Sequence[Piece], salt: int) -> str:
     return " ".join(_words(piece, salt) for piece in pieces)
 
 
-def write_seeded_tokenizer(folder: Path) -> Path:
+def write_seeded_tokenizer(folder: Path, vocabulary: int = seeded.VOCABULARY) -> Path:
     """Lets the seeded model take text, so that it is measured on the same routes as any other."""
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
     names = ["<unk>", "<s>", "</s>", *WORDS]
-    names += map(str, range(seeded.VOCABULARY - len(names)))
+    names += map(str, range(vocabulary - len(names)))
     words = Tokenizer(models.WordLevel({name: index for index, name in enumerate(names)}, "<unk>"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     PreTrainedTokenizerFast(

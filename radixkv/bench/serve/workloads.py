@@ -26,6 +26,7 @@ class Scale:
     new_tokens: int
     gpu_tokens: int
     host_tokens: int
+    groups: int = 1  # data-parallel groups, each of which has pools of these sizes
 
     @property
     def longest_tokens(self) -> int:
@@ -33,7 +34,7 @@ class Scale:
 
     def working_set(self, item_tokens: float) -> int:
         """So many items are twice what host memory holds."""
-        return math.ceil(2 * self.host_tokens / item_tokens)
+        return math.ceil(2 * self.groups * self.host_tokens / item_tokens)
 
 
 class Request(NamedTuple):
@@ -149,7 +150,7 @@ def replayed(trace: Trace) -> Workload:
         merge = math.ceil(mean_blocks / scale.prompt_tokens)
         tokens = min(round(scale.prompt_tokens * merge / mean_blocks), scale.prompt_tokens)
         shrink = tokens / (merge * trace.block_tokens)
-        one_in = round(TRACE_HOST_TOKENS * shrink / scale.host_tokens)
+        one_in = round(TRACE_HOST_TOKENS * shrink / (scale.groups * scale.host_tokens))
         one_in = max(1, min(one_in, len(trace) // scale.requests))
         # Conversations differ in length, so the stretch is generous.
         stretch = 2 * one_in * scale.requests

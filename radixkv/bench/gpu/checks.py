@@ -1,0 +1,113 @@
+"""The cases that judge right and wrong. They time nothing, so several can share a GPU."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from pathlib import Path
+
+from radixkv.bench.gpu.runner import Finding
+from radixkv.config.json_types import JsonObject
+from radixkv.harness import seeded, selftest
+from radixkv.harness.server import Generation, Server, merged
+from radixkv.harness.walk import (
+    TAIL_TOKENS,
+    TIERS,
+    logprob_gap,
+    overwriting,
+    reusable_tokens,
+    served_by,
+    stranger,
+    tier_settings,
+    walk,
+)
+
+_NEW_TOKENS = 16
+_SHOWN_FLAGS = ("device", "dtype", "kv_cache_dtype", "attention_backend", "page_size", "cuda_graph_config")
+
+
+def _engine(server: Server) -> Finding:
+    """Says what SGLang chose. On a GPU the overlap scheduler must be on, as it is in production."""
+    flags = server.get("/server_info")
+    overlap = not flags["disable_overlap_schedule"]
+    problems = ["the overlap scheduler is off"] if flags["device"] == "cuda" and not overlap else []
+    return Finding(
+        "engine", problems, {name: flags.get(name) for name in _SHOWN_FLAGS} | {"overlap": overlap}
+    )
+
+
+def self_test(
+    settings: JsonObject, prefix_tokens: int, env: dict[str, str] | None = None
+) -> Iterator[Finding]:
+    """What `radixkv selftest` checks."""
+    engine: list[Finding] = []
+    for verdict in selftest.run(
+        settings,
+        Path(),
+        tiers=TIERS,
+        prefix_tokens=prefix_tokens,
+        env=env,
+        on_start=lambda server: engine.append(_engine(server)),
+    ):
+        if engine:
+            yield engine.pop()
+        figures = asdict(verdict)
+        yield Finding(figures.pop("name"), figures.pop("problems"), figures)
+
+
+def graphs_ran() -> Finding:
+    """Counts the self-test's steps that replayed a CUDA graph. SGLang falls back to eager steps silently."""
+    log = Path("prod", "server.log").read_text(encoding="utf-8", errors="replace")
+    steps = {kind: len(re.findall(f"{kind} batch.*cuda graph: True", log)) for kind in ("Prefill", "Decode")}
+    return Finding("graphs", [] if steps["Decode"] else ["no decode step used a CUDA graph"], steps)
+
+
+def _differences(answer: Generation, reference: Generation) -> list[str]:
+    """A draft's lost KV changes no answer, only how many steps the answer takes."""
+    same = {
+        "tokens": answer.tokens == reference.tokens,
+        "logprobs": logprob_gap(answer, reference) <= selftest.LOGPROB_TOLERANCE,
+        "speculative steps": answer.meta.get("spec_verify_ct") == reference.meta.get("spec_verify_ct"),
+    }
+    return [name for name, is_same in same.items() if not is_same]
+
+
+def _crowding(tokens: int) -> Callable[[Server, str], None]:
+    """Pushes a prefix down with traffic alone, for a GPU pool that holds one prompt and evicts by LRU."""
+
+    def demote(server: Server, tier: str) -> None:
+        for _ in range({"gpu": 0, "host-memory": 1, "nvme": 5}[tier]):
+            server.generate(stranger(tokens))
+
+    return demote
+
+
+def tier_walk(settings: JsonObject, prefix_tokens: int, *, by_traffic: bool = False) -> Iterator[Finding]:
+    """Asks for one prompt from each tier. With `by_traffic`, also after a restart.
+
+    Each hit puts the same bytes through the same kernels, so in any dtype it must equal the first hit.
+    """
+    ids = seeded.prompt(0, prefix_tokens + TAIL_TOKENS)
+    demote = overwriting(len(ids))
+    sizes = tier_settings(5 * prefix_tokens // 2)
+    if by_traffic:
+        demote = _crowding(prefix_tokens + 64)
+        sizes = merged(tier_settings(prefix_tokens + 96), {"kv-cache": {"eviction": "lru"}})
+    with Server(merged(settings, sizes), Path("prod")) as server:
+        yield _engine(server)
+        steps = walk(server, ids, _NEW_TOKENS, demote=demote, restart=by_traffic)
+        cold, first_hit = next(steps).reply, None
+        expected = reusable_tokens(server, len(ids))
+        for step in steps:
+            first_hit, served = first_hit or step.reply, served_by(server, step.reply)
+            problems = [f"{what} differ from the GPU hit's" for what in _differences(step.reply, first_hit)]
+            # Traffic leaves a few blocks behind in the tier above.
+            if step.reply.cached_tokens != expected or served.get(step.tier or "", 0) < 0.8 * expected:
+                problems.append(f"expected {expected} tokens from {step.tier}, and got {served}")
+            if not (state := server.check())["ok"]:
+                problems.append(f"an invariant is broken: {state.get('problem')}")
+            yield Finding(
+                step.name, problems, {"served": served, "gap_to_cold": logprob_gap(step.reply, cold)}
+            )
+        other = server.generate(stranger(len(ids) // 2) + ids[len(ids) // 2 :], _NEW_TOKENS)
+        problems = [] if _differences(other, cold) else ["the answer does not depend on the prefix"]
+        yield Finding("another prefix", problems, {"gap_to_cold": logprob_gap(other, cold)})

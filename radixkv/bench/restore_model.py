@@ -1,0 +1,3 @@
+from radixkv.bench.restore.model import SHAPES, Model
+
+__all__ = ["SHAPES", "Model"]
