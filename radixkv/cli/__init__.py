@@ -12,8 +12,8 @@ class LazyGroup(click.Group):
     Each module exposes its command as `command`.
     """
 
-    def __init__(self, *args: Any, package: str, names: list[str], **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(self, name: str, *, package: str, names: list[str], **attributes: Any) -> None:
+        super().__init__(name, **attributes)
         self._package = package
         self._names = names
 
@@ -34,6 +34,7 @@ class LazyGroup(click.Group):
         "demo",
         "explain",
         "hosts",
+        "init",
         "metrics",
         "plan",
         "probe",

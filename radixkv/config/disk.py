@@ -32,6 +32,13 @@ def nearest_existing(path: Path) -> Path:
     return next(place for place in (path, *path.parents) if os.path.exists(place))
 
 
+def is_writable(folder: Path) -> bool:
+    """Whether this process can write in the folder, or create it if it is missing."""
+    existing = nearest_existing(folder)
+    # /proc and /sys tell root that they are writable, but have no blocks.
+    return existing.is_dir() and os.access(existing, os.W_OK | os.X_OK) and os.statvfs(existing).f_blocks > 0
+
+
 def room_bytes(folder: Path) -> int:
     """Free space on the folder's disk, plus what an earlier run of the store holds and will reuse."""
     held_bytes = 0

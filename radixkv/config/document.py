@@ -7,19 +7,19 @@ Only under `sglang:`, where we know no types, do booleans and numbers take their
 import json
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import yaml
+from pydantic import JsonValue
 
 from radixkv.config.errors import ConfigError
+from radixkv.config.json_types import JsonObject
 from radixkv.config.section import spelling
 
-MAX_CHARACTERS = 65_536
+# Room for 10,000 tenants, each with its keys and limits.
+MAX_CHARACTERS = 4_000_000
 MAX_DEPTH = 16
-MAX_VALUES = 2_000
+MAX_VALUES = 200_000
 _LIMITS = f"{MAX_CHARACTERS:,} characters, {MAX_VALUES:,} values and {MAX_DEPTH} levels"
 
 _VARIABLE = re.compile(r"\$\$\{|\$\{(?:(?P<name>\w+)(?::-(?P<default>[^{}]*))?\})?")
@@ -35,40 +35,86 @@ Key = tuple[str, ...]
 
 
 class Document:
-    def __init__(self, path: Path) -> None:
+    """The settings as the operator gave them, with the place of each key.
+
+    A file that cannot be read or parsed raises ConfigError. A fault in a single key is added to `faults`
+    instead, and the key is left out, so that one run can report them all.
+    """
+
+    def __init__(self, path: Path | None = None, *, under: Key = ()) -> None:
+        """Without `path` the document is empty. `under` is the section whose contents the file holds."""
         self.path = path
-        self._lines: dict[Key, int] = {}
+        self.data: JsonObject = {}
+        self.faults: list[ConfigError] = []
+        self._lines: dict[str, int] = {}  # by dotted key
+        self._overridden: dict[str, str] = {}
         self._values = 0
         self._characters = 0
-        root = self._parse(_ODD_BLANK.sub(" ", self._read()))
+        if path is None:
+            return
+        root = self._parse(_ODD_BLANK.sub(" ", self._read(path)))
         if not isinstance(root, yaml.MappingNode):
             raise self._error("expected settings such as 'model: NAME', one to a line", root)
-        self.data: dict[str, Any] = self._convert(root, (), 0)
+        self.data = self._mapping(root, under, 0)
 
-    def has(self, key: str) -> bool:
-        parts = tuple(key.split("."))
-        return parts in self._lines or ("release", *parts) in self._lines
+    def get(self, key: str) -> JsonValue:
+        """The value of a dotted key as it was written, or None."""
+        value: JsonValue = self._root(key)
+        for name in key.split("."):
+            value = value.get(name) if isinstance(value, dict) else None
+        return value
 
     def place(self, key: str) -> str:
-        """The file and line of a dotted key, or of its nearest parent in the file."""
-        parts = tuple(key.split("."))
+        """Where a dotted key was set, or else its nearest parent."""
+        parts = key.split(".")
         for end in range(len(parts), 0, -1):
-            for candidate in (parts[:end], ("release", *parts[:end])):
-                if candidate in self._lines:
-                    return f"{self.path}: line {self._lines[candidate]}"
-        return str(self.path)
+            parent = ".".join(parts[:end])
+            if parent in self._overridden:
+                return self._overridden[parent]
+            if line := self._lines.get(parent) or self._lines.get(f"release.{parent}"):
+                return f"{self.path}: line {line}"
+        return str(self.path or "")
 
-    @contextmanager
-    def locating_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except ConfigError as error:
-            error.place = error.place or self.place(error.key)
-            raise
+    def override(self, key: str, value: JsonValue, place: str) -> None:
+        """Sets a dotted key from outside the file. Errors in it will name `place`."""
+        *parents, name = key.split(".")
+        holder = self._root(key)
+        for parent in parents:
+            if holder.get(parent) is None:
+                holder[parent] = {}
+            holder = holder[parent]
+            if not isinstance(holder, dict):
+                return  # the file's own fault, which the loader reports
+        holder[name] = value
+        self._overridden[key] = place
 
-    def _read(self) -> str:
+    def remove(self, key: str) -> bool:
+        """Removes a dotted key, or else its nearest parent. Returns whether there was one."""
+        holder, name = self._nearest(key)
+        found = name in holder
+        holder.pop(name, None)
+        return found
+
+    def _root(self, key: str) -> JsonObject:
+        release = self.data.get("release")
+        is_nested = isinstance(release, dict) and "kv-cache" in release and key.startswith("kv-cache")
+        return self.data["release"] if is_nested else self.data
+
+    def _nearest(self, key: str) -> tuple[JsonObject, str]:
+        """The deepest part of a dotted key that is present, as its mapping and its name there."""
+        found = holder, _ = self._root(key), key
+        name = ""
+        for part in key.split("."):
+            name += part
+            if isinstance(holder, dict) and name in holder:
+                found, holder, name = (holder, name), holder[name], ""
+            else:
+                name += "."  # a tenant's name may hold dots
+        return found
+
+    def _read(self, path: Path) -> str:
         try:
-            with self.path.open(encoding="utf-8-sig") as file:
+            with path.open(encoding="utf-8-sig") as file:
                 text = file.read(MAX_CHARACTERS + 1)
         except OSError as error:
             raise self._error(f"cannot read it: {error.strerror}") from None
@@ -80,30 +126,30 @@ class Document:
 
     def _parse(self, text: str) -> yaml.Node | None:
         try:
-            # The composer recurses and is slow, so the flat stream of events is bounded first.
+            # The composer recurses, so the flat stream of events is bounded first.
             depth = 0
-            for count, event in enumerate(yaml.parse(text, yaml.SafeLoader)):
+            for count, event in enumerate(yaml.parse(text, yaml.CSafeLoader)):
                 depth += isinstance(event, yaml.CollectionStartEvent)
                 depth -= isinstance(event, yaml.CollectionEndEvent)
                 if depth > MAX_DEPTH or count > 3 * MAX_VALUES:
                     raise self._error(f"beyond the limit of {_LIMITS}", event)
-            return yaml.compose(text, yaml.SafeLoader)
+            return yaml.compose(text, yaml.CSafeLoader)
         except yaml.MarkedYAMLError as error:
-            # PyYAML's own message quotes the line, which may hold a key.
-            line = error.problem_mark.line if error.problem_mark else 0
+            line, index = (
+                (error.problem_mark.line, error.problem_mark.index) if error.problem_mark else (0, 0)
+            )
             cause = ", ".join(filter(None, (error.context, error.problem)))
-            if "'\\t'" in cause:
+            if "nesting depth" in cause:  # the scanner reads ahead, so its own limit can come first
+                cause = f"beyond the limit of {_LIMITS}"
+            elif text.startswith("\t", index):
                 cause = "a tab; indent with spaces"
-            elif "but got '{'" in cause:
+            elif "${" in text[max(index - 1, 0) : index + 2]:
                 cause += '; inside { } or [ ], put "${NAME}" in quotes'
             elif "alias" in cause or "anchor" in cause:
                 cause = "a bad alias or anchor; put a value that starts with * or & in quotes"
         except yaml.reader.ReaderError as error:
-            line, cause = text.count("\n", 0, error.position), "a control character; save it as UTF-8 text"
-        except ConfigError:
-            raise
-        except (ValueError, OverflowError):
-            raise self._error("not valid YAML: an escape or a directive is out of range") from None
+            line = text.encode().count(b"\n", 0, error.position)
+            cause = "a control character; save it as UTF-8 text"
         raise ConfigError(f"not valid YAML: {cause}", place=f"{self.path}: line {line + 1}")
 
     def _spend(self, node: yaml.Node, *, values: int = 0, text: str = "", depth: int = 0) -> None:
@@ -114,7 +160,7 @@ class Document:
         if _NOT_TEXT.search(text):
             raise self._error("holds a NUL or a character that is not valid Unicode", node)
 
-    def _convert(self, node: yaml.Node, key: Key, depth: int) -> Any:
+    def _convert(self, node: yaml.Node, key: Key, depth: int) -> JsonValue:
         self._spend(node, values=1, depth=depth)
         if isinstance(node, yaml.MappingNode):
             return self._mapping(node, key, depth)
@@ -123,24 +169,36 @@ class Document:
         assert isinstance(node, yaml.ScalarNode)
         return self._scalar(node, key)
 
-    def _mapping(self, node: yaml.MappingNode, key: Key, depth: int) -> dict[str, Any]:
-        merged: dict[str, Any] = {}
-        own: dict[str, Any] = {}
+    def _mapping(self, node: yaml.MappingNode, key: Key, depth: int) -> dict[str, JsonValue]:
+        merged: dict[str, JsonValue] = {}
+        own: dict[str, JsonValue] = {}
         for name_node, value_node in node.value:
-            if name_node.tag == _TAG + "merge":
-                sources = value_node.value if isinstance(value_node, yaml.SequenceNode) else [value_node]
-                for source in sources:
-                    if not isinstance(source, yaml.MappingNode):
-                        raise self._error("'<<' merges only mappings", name_node, key)
-                    merged = self._convert(source, key, depth + 1) | merged
-                continue
-            name = self._name(name_node, key)
-            if name in own:
-                first = self._lines[*key, name]
-                raise self._error(f"duplicate key, first set on line {first}", name_node, (*key, name))
-            self._lines[*key, name] = name_node.start_mark.line + 1
-            own[name] = self._convert(value_node, (*key, name), depth + 1)
+            try:
+                if name_node.tag == _TAG + "merge":
+                    merged = self._merged(value_node, key, depth + 1) | merged
+                    continue
+                name = self._name(name_node, key)
+                if name in own:
+                    first = self._lines[".".join((*key, name))]
+                    raise self._error(f"duplicate key, first set on line {first}", name_node, (*key, name))
+                self._lines[".".join((*key, name))] = name_node.start_mark.line + 1
+                own[name] = self._convert(value_node, (*key, name), depth + 1)
+            except ConfigError as error:
+                if not error.key:
+                    raise
+                self._spend(node, values=1)
+                self.faults.append(error)
         return merged | own
+
+    def _merged(self, node: yaml.Node, key: Key, depth: int) -> dict[str, JsonValue]:
+        """What `<<` stands for. Earlier mappings win."""
+        merged: dict[str, JsonValue] = {}
+        for source in node.value if isinstance(node, yaml.SequenceNode) else [node]:
+            if not isinstance(source, yaml.MappingNode):
+                raise self._error("'<<' merges only mappings", source, key)
+            self._spend(source, values=1, depth=depth)
+            merged = self._mapping(source, key, depth) | merged
+        return merged
 
     def _name(self, node: yaml.Node, parent: Key) -> str:
         if not isinstance(node, yaml.ScalarNode):
@@ -155,7 +213,7 @@ class Document:
             raise self._error("write 'key: value', with a colon and then a space", node, parent)
         return name
 
-    def _scalar(self, node: yaml.ScalarNode, key: Key) -> Any:
+    def _scalar(self, node: yaml.ScalarNode, key: Key) -> JsonValue:
         if node.tag not in _PLAIN_TAGS:
             raise self._error(
                 "YAML tags are not supported; put a value that starts with ! in quotes", node, key
@@ -168,13 +226,13 @@ class Document:
         self._spend(node, text=text)
         if key[0] != "sglang":
             return text.strip()
-        plain = node.style is None
+        plain = not node.style
         if plain and text.lower() in yaml.SafeLoader.bool_values:
             return yaml.SafeLoader.bool_values[text.lower()]
         # A flag's own value goes on as text, so quotes change nothing, and `weight-version: 1.10` must
         # keep its zero. Deeper down it is JSON, where quotes make a string.
         if _NUMBER.fullmatch(text) and (plain if len(key) > 2 else str(json.loads(text)) == text):
-            return json.loads(text)
+            return float(text) if re.search("[.eE]", text) else int(text)
         return text
 
     def _variable(self, found: re.Match[str], node: yaml.Node, key: Key) -> str:
@@ -188,6 +246,6 @@ class Document:
             raise self._error(f"the environment variable {found['name']} is unset or empty", node, key)
         return value
 
-    def _error(self, cause: str, at: Any = None, key: Key = ()) -> ConfigError:
-        place = f"{self.path}: line {at.start_mark.line + 1}" if at else str(self.path)
+    def _error(self, cause: str, at: yaml.Node | yaml.Event | None = None, key: Key = ()) -> ConfigError:
+        place = f"{self.path}: line {at.start_mark.line + 1}" if at and at.start_mark else str(self.path)
         return ConfigError(cause, ".".join(key), place=place)

@@ -10,12 +10,13 @@ import secrets
 import socket
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
 
 from radixkv.config import ConfigError, KvCache, Settings, conflicts, roles
+from radixkv.config.json_types import JsonObject
+from radixkv.config.parallel import Parallelism
 from radixkv.config.section import HIDDEN
 
-Flags = dict[str, Any]
+Flags = JsonObject  # by canonical name; SGLang decides each value's type
 
 CPU_POOL_TOKENS = 8192
 EVENTS_ENDPOINT = "tcp://*:5557"  # SGLang's own default
@@ -55,13 +56,16 @@ def as_switch(value: object) -> bool | None:
     return _SWITCH_WORDS.get(str(value).strip().lower())
 
 
-def without_secrets(flags: Mapping[str, Any]) -> Flags:
-    """Also hides what only looks like a secret: a misspelt `api-key` is not refused until launch."""
-    suspect = re.compile("key|password|secret")
-    return {name: HIDDEN if name in SECRETS or suspect.search(name) else flags[name] for name in flags}
+def may_be_secret(name: str) -> bool:
+    """Also true of a flag that only looks like a secret, since a misspelt `api-key` still holds a key."""
+    return name in SECRETS or re.search("key|password|secret", name) is not None
 
 
-def server_flags(settings: Settings, cpu_defaults: Mapping[str, Any] | None) -> Flags:
+def without_secrets(flags: Mapping[str, object]) -> Flags:
+    return {name: HIDDEN if may_be_secret(name) else flags[name] for name in flags}
+
+
+def server_flags(settings: Settings, cpu_defaults: Mapping[str, object] | None) -> Flags:
     """The flags for the mode. `cpu_defaults` is None on a GPU.
 
     `max-total-tokens` is missing while `pool_follows_size`: a size in bytes needs the model's shape.
@@ -99,6 +103,7 @@ def server_flags(settings: Settings, cpu_defaults: Mapping[str, Any] | None) -> 
         required["api-key"] = secrets.token_urlsafe(32)
     if cache.events:
         required["kv-events-config"] = _events(settings.host, given.get("kv-events-config") or {})
+    Parallelism.of(given)  # refuses counts that are not numbers
     return flags | given | required
 
 
@@ -143,6 +148,8 @@ def _required(cache: KvCache) -> Flags:
             "hicache-io-backend": "kernel",
             "hicache-mem-layout": "page_first",
         }
+        if cache.host_memory.ratio:
+            flags["hicache-ratio"] = cache.host_memory.ratio
     return flags
 
 
@@ -158,7 +165,7 @@ def _check_role(settings: Settings, role: str) -> None:
         raise ConfigError(cause, "semantic-cache.mode")
 
 
-def _events(host: str, given: Any) -> dict[str, Any]:
+def _events(host: str, given: object) -> JsonObject:
     """Events carry token ids and ask for no key, so a wildcard address means `host` alone."""
     try:
         address = socket.gethostbyname(host)
@@ -181,6 +188,8 @@ def _events(host: str, given: Any) -> dict[str, Any]:
 
 def other_ports(settings: Settings, flags: Flags) -> dict[str, int]:
     """By the key that changes it: each fixed port on `host` besides the HTTP one."""
+    if Parallelism.of(flags).is_follower:
+        return {}
     ports = {}
     if settings.kv_cache.events:
         ports["sglang.kv-events-config.endpoint"] = int(flags["kv-events-config"]["endpoint"].split(":")[-1])

@@ -1,15 +1,17 @@
 """From a document to settings: known keys only, absolute paths, every default filled in."""
 
+import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, get_args, get_origin
+from typing import NamedTuple, TypeVar, get_args, get_origin
 
 from pydantic import JsonValue, ValidationError
 
 from radixkv.config import disk, tenants
 from radixkv.config.document import Document
 from radixkv.config.errors import ConfigError, did_you_mean, quoted
+from radixkv.config.json_types import JsonObject
 from radixkv.config.section import Section
 from radixkv.config.settings import Settings
 
@@ -21,6 +23,13 @@ _PENDING_NVME = {"path": "/", "size": "1 byte"}
 _PRICE_DEFAULTS = {"cached-input": "input", "cache-write": "input", "cache-write-1h": "cache-write"}
 # A slip here can put a secret where a name or another value belongs, so no message quotes either.
 _NEAR_SECRETS = ("tenants.", "kv-cache.remote.")
+# When the first key is set aside, a fault under the second only follows from that.
+_DEPENDENTS = {"kv-cache.remote": "kv-cache.tiers", "kv-cache.tiers": "pins", "tenants": "pins"}
+# What replaces a faulty key whose default would cause faults of its own.
+_STAND_INS = {"model": "unknown/model", "kv-cache.mode": "stock"}
+MOST_FAULTS = 50
+
+_Result = TypeVar("_Result")
 
 
 class _Field(NamedTuple):
@@ -31,28 +40,68 @@ class _Field(NamedTuple):
 
 def load(path: str | os.PathLike[str]) -> Settings:
     """Reads and validates a file. Raises ConfigError, which names the line, the key and the cause."""
-    return settings_from(Document(Path(path)))
+    try:
+        return checked(Document(Path(path)), lambda settings: settings, most_faults=1)
+    except ExceptionGroup as faults:
+        raise faults.exceptions[0] from None
 
 
-def settings_from(document: Document) -> Settings:
-    with document.locating_errors():
-        base = document.path.absolute().parent
-        data = _known_keys(Settings, _without_release(document.data), "", base)
-        _fill_in_tenancy(data, document)
-        cache = data.setdefault("kv-cache", {})
-        nvme = cache.get("nvme", {})
-        cache["nvme"] = _PENDING_NVME | nvme
-        draft = _validate({"state": "/"} | data)
+def checked(
+    document: Document, check: Callable[[Settings], _Result], most_faults: int = MOST_FAULTS
+) -> _Result:
+    """Reads the settings and returns `check(settings)`, or raises an ExceptionGroup of every ConfigError.
 
-        data["model"] = _path_or_name(draft.model, base)
-        data.setdefault("semantic-cache", {})["model"] = _path_or_name(draft.semantic_cache.model, base)
-        data["sglang"] = {name: _flag_paths(name, value, base) for name, value in draft.sglang.items()}
-        data.setdefault("state", disk.default_state_folder(draft.port))
-        folder = nvme.get("path") or disk.default_folder(draft.port)
-        cache["nvme"] = nvme | {"path": folder, "size": nvme.get("size") or disk.default_size(folder)}
-        settings = _validate(data)
-        _check_across_sections(settings)
-        return settings
+    After each fault the key is set aside and the rest is checked again.
+    """
+    faults = document.faults
+    while len(faults) < most_faults:
+        try:
+            result = check(_settings_from(document))
+        except ConfigError as error:
+            error.place = error.place or document.place(error.key)
+            if not any(_follows_from(error, earlier) for earlier in faults):
+                faults.append(error)
+            if not _set_aside(document, error.key):
+                break
+        else:
+            if not faults:
+                return result
+            break
+    raise ExceptionGroup("the settings cannot be used", faults[:most_faults])
+
+
+def _follows_from(error: ConfigError, earlier: ConfigError) -> bool:
+    if error.key and f"{earlier.key}.".startswith(f"{error.key}."):
+        return True
+    return any(earlier.key.startswith(a) and error.key.startswith(b) for a, b in _DEPENDENTS.items())
+
+
+def _set_aside(document: Document, key: str) -> bool:
+    """Returns False if nothing changed, so that checking again would find the same fault."""
+    if key in _STAND_INS and document.get(key) != _STAND_INS[key]:
+        document.override(key, _STAND_INS[key], document.place(key))
+        return True
+    return key not in _STAND_INS and document.remove(key)
+
+
+def _settings_from(document: Document) -> Settings:
+    base = document.path.absolute().parent if document.path else Path.cwd()
+    data = _known_keys(Settings, _without_release(document.data), "", base)
+    _fill_in_tenancy(data, document)
+    section = data.setdefault("kv-cache", {})
+    nvme = section.get("nvme", {})
+    section["nvme"] = _PENDING_NVME | nvme
+    draft = _validate({"state": "/"} | data)
+
+    data["model"] = path_or_name(draft.model, base)
+    data.setdefault("semantic-cache", {})["model"] = path_or_name(draft.semantic_cache.model, base)
+    data["sglang"] = {name: flag_paths(name, value, base) for name, value in draft.sglang.items()}
+    data.setdefault("state", disk.default_state_folder(draft.port))
+    folder = nvme.get("path") or disk.default_folder(draft.port)
+    section["nvme"] = nvme | {"path": folder, "size": nvme.get("size") or disk.default_size(folder)}
+    settings = _validate(data)
+    _check_across_sections(settings)
+    return settings
 
 
 def all_keys(section: type[Section] = Settings, prefix: str = "") -> Iterator[str]:
@@ -61,6 +110,7 @@ def all_keys(section: type[Section] = Settings, prefix: str = "") -> Iterator[st
         yield from all_keys(field.section, prefix + name + each) if field.section else [prefix + name]
 
 
+@functools.cache
 def _fields(section: type[Section]) -> dict[str, _Field]:
     fields = {}
     for field in section.model_fields.values():
@@ -70,7 +120,7 @@ def _fields(section: type[Section]) -> dict[str, _Field]:
     return fields
 
 
-def _without_release(data: dict[str, Any]) -> dict[str, Any]:
+def _without_release(data: JsonObject) -> JsonObject:
     data = dict(data)
     release = data.pop("release", None) or {}
     if not isinstance(release, dict):
@@ -83,7 +133,7 @@ def _without_release(data: dict[str, Any]) -> dict[str, Any]:
     return data | release
 
 
-def _known_keys(section: type[Section], data: object, prefix: str, base: Path) -> dict[str, Any]:
+def _known_keys(section: type[Section], data: object, prefix: str, base: Path) -> JsonObject:
     """Refuses unknown keys, and drops those with no value so that they take their defaults."""
     fields = _fields(section)
     if not isinstance(data, dict):
@@ -99,7 +149,7 @@ def _known_keys(section: type[Section], data: object, prefix: str, base: Path) -
     return known
 
 
-def _value(field: _Field, value: object, key: str, base: Path) -> Any:
+def _value(field: _Field, value: object, key: str, base: Path) -> object:
     section = field.section
     if section is None:
         return _absolute(value, base) if field.is_path and isinstance(value, str) else value
@@ -125,8 +175,8 @@ def _unknown(name: str, siblings: list[str], prefix: str) -> ConfigError:
     return ConfigError(f"unknown key{hint or listed}", prefix + name[:100])
 
 
-def _fill_in_tenancy(data: dict[str, Any], document: Document) -> None:
-    if document.has("tenants") and not data.get("tenants"):
+def _fill_in_tenancy(data: JsonObject, document: Document) -> None:
+    if "tenants" in document.data and not data.get("tenants"):
         raise ConfigError("names no tenant; remove the key if the server is to be open to all", "tenants")
     for name, tenant in data.get("tenants", {}).items():
         tenant.setdefault("namespace", name)
@@ -138,6 +188,8 @@ def _fill_in_tenancy(data: dict[str, Any], document: Document) -> None:
 
 def _check_across_sections(settings: Settings) -> None:
     cache = settings.kv_cache
+    if cache.host_memory.size and cache.host_memory.ratio:
+        raise ConfigError("give the size or the ratio, not both", "kv-cache.host-memory.ratio")
     if "remote" in cache.tiers and cache.remote is None:
         raise ConfigError("the remote tier needs a server, as in remote: {url: ...}", "kv-cache.tiers")
     sizes = {"gpu": cache.gpu.size, "host-memory": cache.host_memory.size, "nvme": cache.nvme.size}
@@ -145,7 +197,7 @@ def _check_across_sections(settings: Settings) -> None:
     settings.pins.check(cache.tiers, settings.tenants)
 
 
-def _validate(data: dict[str, Any]) -> Settings:
+def _validate(data: JsonObject) -> Settings:
     try:
         return Settings.model_validate(data)
     except ValidationError as invalid:
@@ -169,21 +221,22 @@ def _absolute(text: str, base: Path) -> Path:
     return Path(os.path.abspath(base / os.path.expanduser(text)))
 
 
-def _path_or_name(text: str, base: Path) -> str:
+def path_or_name(text: str, base: Path) -> str:
     """`org/model` is a hub name unless it lies beside the file."""
     path = _absolute(text, base)
     return str(path) if text.startswith(_PATH_STARTS) or os.path.exists(path) else text
 
 
-def _flag_paths(name: str, value: JsonValue, base: Path) -> JsonValue:
+def flag_paths(name: str, value: JsonValue, base: Path) -> JsonValue:
+    """A flag's value, with any relative paths in it made absolute."""
     if not name.endswith(_PATH_FLAG_ENDS) or name in _NOT_PATH_FLAGS:
         return value
     if isinstance(value, list):
-        return [_flag_paths(name, item, base) for item in value]
+        return [flag_paths(name, item, base) for item in value]
     if not isinstance(value, str) or not value:
         return value
     if name == "lora-paths" and not value.startswith("{"):
         adapter, equals, path = value.rpartition("=")
-        return adapter + equals + _path_or_name(path, base)
+        return adapter + equals + path_or_name(path, base)
     is_always_local = name.endswith(("dir", "file", "folder", "certs"))
-    return str(_absolute(value, base)) if is_always_local else _path_or_name(value, base)
+    return str(_absolute(value, base)) if is_always_local else path_or_name(value, base)

@@ -11,6 +11,9 @@ class Parallelism(NamedTuple):
     groups: int = 1  # each has its own tree and its own share of the tiers
     nodes: int = 1
     node_rank: int = 0
+    model_copies: int = 1  # groups under data-parallel attention share one
+    first_gpu: int = 0
+    gpu_step: int = 1
 
     @classmethod
     def of(cls, flags: Mapping[str, object]) -> Self:
@@ -23,11 +26,16 @@ class Parallelism(NamedTuple):
         node_rank = _count(flags, "node-rank", 0)
         if node_rank >= nodes:
             raise ConfigError(f"it must be less than nnodes, which is {nodes}", "sglang.node-rank")
-        return cls(tp * pp * dp, dp * attention_dp, nodes, node_rank)
+        gpus = _count(flags, "base-gpu-id", 0), _count(flags, "gpu-id-step", 1)
+        return cls(tp * pp * dp, dp * attention_dp, nodes, node_rank, dp, *gpus)
 
     @property
     def local_ranks(self) -> int:
         return max(1, self.ranks // self.nodes)
+
+    @property
+    def local_gpus(self) -> range:
+        return range(self.first_gpu, self.first_gpu + self.local_ranks * self.gpu_step, self.gpu_step)
 
     @property
     def is_follower(self) -> bool:

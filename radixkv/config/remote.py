@@ -3,7 +3,7 @@
 import json
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Literal, NamedTuple, Self
 from urllib.parse import unquote, urlsplit
 
 from pydantic import Field, JsonValue, SerializationInfo, field_serializer, field_validator, model_validator
@@ -68,7 +68,7 @@ class Remote(Section):
 
     @field_validator("options", mode="before")
     @classmethod
-    def _as_sglang_spells_them(cls, value: object) -> dict[str, Any]:
+    def _as_sglang_spells_them(cls, value: object) -> dict[str, object]:
         if not isinstance(value, dict):
             raise ValueError("expected the back end's options, as in {master-server-address: host:50051}")
         return {str(name).replace("-", "_"): _typed(str(name), item) for name, item in value.items()}

@@ -6,7 +6,7 @@ and sends its KV across; the decode replica answers.
 
 import re
 import secrets
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict
 
 from radixkv.config import Settings
 
@@ -27,12 +27,17 @@ class Pair(NamedTuple):
     prefill_host: str
 
 
+class RoleDescription(TypedDict):
+    role: str | None
+    bootstrap_port: int | None
+
+
 def role(settings: Settings) -> str | None:
     mode = str(settings.sglang.get("disaggregation-mode")).lower()
     return mode if mode in ("prefill", "decode") else None
 
 
-def describe(settings: Settings) -> dict[str, Any]:
+def describe(settings: Settings) -> RoleDescription:
     port = settings.sglang.get("disaggregation-bootstrap-port") or DEFAULT_BOOTSTRAP_PORT
     return {"role": role(settings), "bootstrap_port": int(str(port)) if role(settings) == "prefill" else None}
 

@@ -2,7 +2,7 @@
 
 import re
 from decimal import Decimal
-from typing import Annotated, Any, get_args
+from typing import Annotated, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainSerializer, SerializationInfo
 
@@ -31,7 +31,7 @@ def choose(value: object, choices: tuple[str, ...]) -> str:
     return name
 
 
-def one_of(choices: Any) -> BeforeValidator:
+def one_of(choices: object) -> BeforeValidator:
     return BeforeValidator(lambda value: choose(value, get_args(choices)))
 
 

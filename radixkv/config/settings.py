@@ -23,10 +23,17 @@ Eviction = Literal["lru-frequency", "lru"]
 Restore = Literal["auto", "always"]
 
 DEFAULT_PORT = 30000
+DEFAULT_TIERS: tuple[Tier, ...] = ("gpu", "host-memory")
 
 
 class Pool(Section):
     size: Size | None = None
+
+
+class HostMemory(Section):
+    size: Size | None = None
+    # The size as a multiple of the GPU pool, as HiCache's flag gives it.
+    ratio: float | None = Field(default=None, gt=1, le=10_000, exclude_if=lambda ratio: ratio is None)
 
 
 class Nvme(Section):
@@ -44,13 +51,13 @@ class Nvme(Section):
 
 class KvCache(Section):
     mode: Annotated[Mode, one_of(Mode)] = "prod"
-    tiers: tuple[Tier, ...] = ("gpu", "host-memory")
+    tiers: tuple[Tier, ...] = DEFAULT_TIERS
     share: Annotated[Share, one_of(Share)] = "stage"
     block_size: int = Field(default=DEFAULT_BLOCK_TOKENS, ge=1, le=1024)
     eviction: Annotated[Eviction, one_of(Eviction)] = "lru-frequency"
     restore: Annotated[Restore, one_of(Restore)] = "auto"
     gpu: Pool = Pool()
-    host_memory: Pool = Pool()
+    host_memory: HostMemory = HostMemory()
     nvme: Nvme
     remote: Remote | None = None
     secret: Secret | None = Field(default=None, repr=False)

@@ -2,7 +2,7 @@
 
 import re
 from decimal import Decimal
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, model_serializer, model_validator
 
@@ -37,7 +37,7 @@ class Size(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _from_text(cls, value: Any) -> Any:
+    def _from_text(cls, value: object) -> object:
         return value if isinstance(value, dict) and "amount" in value else _parse(str(value))
 
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from decimal import Decimal
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import AfterValidator, Field, field_validator
 
@@ -71,7 +71,7 @@ def namespaces(tenants: Mapping[str, Tenant]) -> dict[str, Tenant]:
     spaces: dict[str, Tenant] = {}
     for name, tenant in tenants.items():
         space = spaces.get(tenant.namespace, tenant)
-        given: dict[str, Any] = {field: getattr(tenant, field) for field in _LIMITS if getattr(tenant, field)}
+        given = {field: getattr(tenant, field) for field in _LIMITS if getattr(tenant, field)}
         for field, value in given.items():
             if getattr(space, field) and getattr(space, field) != value:
                 cause = f"differs from another tenant's in the namespace '{tenant.namespace}'; set it once"
@@ -80,7 +80,14 @@ def namespaces(tenants: Mapping[str, Tenant]) -> dict[str, Tenant]:
     return spaces
 
 
-def check(tenants: Mapping[str, Tenant], flags: Mapping[str, Any], sizes: Mapping[str, Size | None]) -> None:
+def first_tenants(tenants: Mapping[str, Tenant]) -> dict[str, str]:
+    """By namespace, the name of its first tenant, under which its faults are reported."""
+    return {tenants[name].namespace: name for name in reversed([*tenants])}
+
+
+def check(
+    tenants: Mapping[str, Tenant], flags: Mapping[str, object], sizes: Mapping[str, Size | None]
+) -> None:
     """What no single tenant's section shows. Sizes in different units wait for the model."""
     if tenants and flags.get("api-key") is not None:
         raise ConfigError("with tenants, list this key under one of them", "sglang.api-key")
@@ -95,8 +102,9 @@ def check(tenants: Mapping[str, Tenant], flags: Mapping[str, Any], sizes: Mappin
             if (first := spellings.setdefault(word.casefold(), word)) != word:
                 raise ConfigError(f"'{word}' and '{first}' differ only in case", f"tenants.{name}")
     reserved = dict.fromkeys(LOCAL_TIERS, 0)
+    first_names = first_tenants(tenants)
     for namespace, space in namespaces(tenants).items():
-        name = next(name for name in tenants if tenants[name].namespace == namespace)
+        name = first_names[namespace]
         for tier, share in space.reserved.items():
             quota, size, key = space.quota.get(tier), sizes.get(tier), f"tenants.{name}.reserved.{tier}"
             if quota and quota.unit == share.unit and share.amount > quota.amount:

@@ -8,11 +8,10 @@ import gc
 import json
 import sys
 from collections.abc import Mapping
-from typing import Any
 
 from radixkv.config import ConfigError, runtime
 from radixkv.config.errors import did_you_mean, quoted
-from radixkv.config.flags import SECRETS, as_switch
+from radixkv.config.flags import as_switch, may_be_secret
 from radixkv.engine import cpu
 
 # Defaults of ours for flags that only some releases have. At its own level 2, SGLang 1.0.1 keeps no state
@@ -27,7 +26,7 @@ def prod_defaults(parser: argparse.ArgumentParser) -> dict[str, int]:
     }
 
 
-def command_line(parser: argparse.ArgumentParser, flags: Mapping[str, Any]) -> list[str]:
+def command_line(parser: argparse.ArgumentParser, flags: Mapping[str, object]) -> list[str]:
     """Raises ConfigError for a flag or value that `parser` would not take.
 
     Abbreviations are not taken, since they would slip past the list of conflicts.
@@ -44,7 +43,7 @@ def command_line(parser: argparse.ArgumentParser, flags: Mapping[str, Any]) -> l
     return words
 
 
-def _spell(name: str, value: Any, action: argparse.Action) -> list[str]:
+def _spell(name: str, value: object, action: argparse.Action) -> list[str]:
     if action.nargs == 0:
         on = as_switch(value)
         if on is None:
@@ -63,14 +62,14 @@ def _spell(name: str, value: Any, action: argparse.Action) -> list[str]:
     return [f"--{name}={_word(name, value, action)}"]
 
 
-def _word(name: str, value: Any, action: argparse.Action) -> str:
+def _word(name: str, value: object, action: argparse.Action) -> str:
     word = value if isinstance(value, str) else json.dumps(value)
     choices = [str(choice) for choice in action.choices or ()]
     for choice in choices:
         # YAML reads a bare `off` as false.
         if choice.lower() == word.lower() or (isinstance(value, bool) and as_switch(choice) is value):
             return choice
-    shown = "the value" if name in SECRETS else quoted(word)
+    shown = "the value" if may_be_secret(name) else quoted(word)
     try:
         parsed = action.type(word) if callable(action.type) else word
     except (ValueError, TypeError, argparse.ArgumentTypeError):
@@ -81,7 +80,8 @@ def _word(name: str, value: Any, action: argparse.Action) -> str:
     return word
 
 
-def main() -> None:
+def sglang_parser() -> argparse.ArgumentParser:
+    """Imports SGLang, which takes many seconds, and returns its parser. Leaves garbage collection off."""
     # These imports make many objects, and nearly all stay; collecting among them costs seconds.
     gc.disable()
     cpu.import_sglang()
@@ -91,11 +91,16 @@ def main() -> None:
     load_plugins()
     from sglang.srt.server_args import ServerArgs
 
+    parser = argparse.ArgumentParser()
+    ServerArgs.add_cli_args(parser)
+    return parser
+
+
+def main() -> None:
+    parser = sglang_parser()
     from radixkv.engine import serve
 
     handed = json.loads((runtime.folder() / "flags.json").read_bytes())
-    parser = argparse.ArgumentParser()
-    ServerArgs.add_cli_args(parser)
     defaults = prod_defaults(parser) if runtime.settings().kv_cache.mode == "prod" else {}
     try:
         words = command_line(parser, defaults | handed["flags"])

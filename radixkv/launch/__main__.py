@@ -1,7 +1,9 @@
-"""The command line."""
+"""The launcher's command: read the settings, check them, and either print them or serve."""
 
 import json
+import os
 import sys
+import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -9,7 +11,6 @@ import click
 
 from radixkv.config import ConfigError, Settings
 from radixkv.config.document import Document
-from radixkv.config.errors import printable
 from radixkv.config.flags import (
     Flags,
     canonical,
@@ -18,79 +19,130 @@ from radixkv.config.flags import (
     server_flags,
     without_secrets,
 )
-from radixkv.config.loader import settings_from
+from radixkv.config.loader import checked
+from radixkv.config.parallel import Parallelism
 from radixkv.config.section import HIDING
-from radixkv.engine import cpu, cuda
-from radixkv.launch import checks, sizes, supervisor
-from radixkv.launch.model import bytes_per_token
+from radixkv.engine import cpu, cuda, home
+from radixkv.launch import checks, command_line, model, sizes, supervisor
+from radixkv.launch.command_line import reporting_faults, say
+
+# SGLang gives these models the page size that they need only when none is given, and else fails.
+_CHOOSE_THEIR_PAGE_SIZE = ("MiniMaxM3", "Step5")
 
 
-@click.command(context_settings={"help_option_names": ["-h", "--help"]})
-@click.argument("file", required=False, type=click.Path(path_type=Path))
-@click.option("--config", metavar="FILE", type=click.Path(path_type=Path), help="The same as FILE.")
-@click.option("--check", is_flag=True, help="Validate, print the resolved settings as JSON, and stop.")
-def main(file: Path | None, config: Path | None, check: bool) -> None:
-    """Serve the model that the YAML settings in FILE describe."""
-    path = file or config
-    if path is None or (file and config):
-        raise click.UsageError("give one settings file, as FILE or as --config FILE")
-    try:
-        document = Document(path)
-        with document.locating_errors():
-            status = _run(document, check)
-    except ConfigError as error:
-        _say(f"error: {error}")
-        status = 2
-    sys.exit(status)
+@click.command(context_settings=command_line.CONTEXT)
+@command_line.with_options
+@click.option("--check", is_flag=True, help="Report every fault, or print the resolved settings as JSON.")
+def main(words: tuple[str, ...], config: Path | None, check: bool, **options: str | None) -> None:
+    """Serve the model that the YAML settings in FILE, SGLang's flags, or both describe.
+
+    Any flag of sglang.launch_server may follow, as in --model-path MODEL --tp 8.
+    """
+    with reporting_faults(), ExitStack() as cleanup:
+        on_cpu = not cuda.has_gpu()
+        document = command_line.read(words, config, options, review_file=check)
+        new_home = {} if check else _stand_in_home(cleanup)
+        settings, flags = checked(document, lambda settings: _check(settings, on_cpu))
+        os.environ.update(new_home)  # only now, so that the state and the store never default to it
+        try:
+            sys.exit(_print(settings, document) if check else _serve(settings, flags, document, on_cpu))
+        except ConfigError as error:
+            error.place = error.place or document.place(error.key)
+            raise
 
 
-def _run(document: Document, check_only: bool) -> int:
-    settings = settings_from(document)
-    on_cpu = not cuda.has_gpu()
+def _stand_in_home(cleanup: ExitStack) -> dict[str, str]:
+    """The variables for a temporary home folder, if the real one cannot be written."""
+    if home.is_usable():
+        return {}
+    folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="radixkv-home-"))
+    say(f"warning: HOME is not writable, so SGLang's caches go to {folder} and last only for this run")
+    variables = home.moved_to(folder)
+    os.environ["HF_HOME"] = variables["HF_HOME"]  # the checks load the hub's client, which reads it once
+    return variables
+
+
+def _check(settings: Settings, on_cpu: bool) -> tuple[Settings, Flags]:
+    """All that can be checked without writing or downloading anything."""
     flags = server_flags(settings, cpu.FLAGS if on_cpu else None)
+    checks.check_tenant_ids(settings)
     checks.check_paths(settings)
     checks.check_extras(settings, flags)
-    sizes.check(settings, flags, on_cpu, token_bytes=None)
-    if check_only:
-        resolved = settings.model_dump(mode="json", by_alias=True, context=HIDING)
-        resolved["sglang"] = without_secrets(settings.sglang)
-        if not settings.tenants:
-            del resolved["tenants"]  # an empty section would be refused if the output were loaded again
-        nvme = resolved["kv-cache"]["nvme"]
-        nvme["drive-writes-per-day"] = nvme["drive-writes-per-day"] or "unlimited"
-        click.echo(json.dumps(resolved, indent=2))
-        return 0
+    folder = _downloaded(settings.model, flags.get("revision"))
+    draft = flags.get("speculative-draft-model-path")
+    is_here = folder and (not draft or _downloaded(draft, flags.get("speculative-draft-model-revision")))
+    sizes.check(settings, flags, on_cpu, model.bytes_per_token(settings, flags) if is_here else None, folder)
+    return settings, flags
 
+
+def _print(settings: Settings, document: Document) -> int:
+    for warning in checks.warnings(settings, document):
+        say(f"warning: {warning}")
+    resolved = settings.model_dump(mode="json", by_alias=True, context=HIDING)
+    resolved["sglang"] = without_secrets(settings.sglang)
+    if not settings.tenants:
+        del resolved["tenants"]  # an empty section would be refused if the output were loaded again
+    nvme = resolved["kv-cache"]["nvme"]
+    nvme["drive-writes-per-day"] = nvme["drive-writes-per-day"] or "unlimited"
+    click.echo(json.dumps(resolved, indent=2))
+    return 0
+
+
+def _serve(settings: Settings, flags: Flags, document: Document, on_cpu: bool) -> int:
     checks.check_sglang_release()
     checks.check_ports(settings.host, {"port": settings.port} | other_ports(settings, flags))
     with ExitStack() as held:
         locks = [held.enter_context(checks.folder_lock(folder)) for folder in checks.make_folders(settings)]
-        flags = _with_model_sizes(settings, flags, on_cpu)
-        for notice in checks.notices(settings, document, on_cpu):
-            _say(notice)
+        flags = _with_model(settings, flags, on_cpu)
+        for notice in checks.notices(settings, on_cpu):
+            say(notice)
+        for warning in checks.warnings(settings, document):
+            say(f"warning: {warning}")
         places = {f"sglang.{canonical(name)}": document.place(f"sglang.{name}") for name in settings.sglang}
-        start = click.get_current_context().obj or supervisor.spawn  # bench.warm brings its own
+        start = click.get_current_context().obj or supervisor.spawn  # harness.warm brings its own
         outcome = supervisor.serve(settings, flags, places, locks, start)
     if outcome.problem:
-        _say(f"error: {outcome.problem}")
+        say(f"error: {outcome.problem}")
     return outcome.status
 
 
-def _with_model_sizes(settings: Settings, flags: Flags, on_cpu: bool) -> Flags:
-    """Checks the sizes again, now that bytes and tokens convert, and sets the engine's pool."""
-    cache = settings.kv_cache
-    token_bytes = bytes_per_token(settings, flags)
-    sizes.check(settings, flags, on_cpu, token_bytes)
+def _with_model(settings: Settings, flags: Flags, on_cpu: bool) -> Flags:
+    """Fetches the model's config, checks the sizes against it, and sets the flags that depend on it."""
+    cache, flags = settings.kv_cache, dict(flags)
+    token_bytes = model.bytes_per_token(settings, flags)
+    folder = _downloaded(settings.model, flags.get("revision"))
+    sizes.check(settings, flags, on_cpu, token_bytes, folder)
+    is_default_page = not cache.block_size_is_set and settings.sglang.get("page-size") is None
+    if is_default_page and _architecture(folder).startswith(_CHOOSE_THEIR_PAGE_SIZE):
+        flags.pop("page-size", None)
     if cache.gpu.size is None or not pool_follows_size(settings, on_cpu):
         return flags
     if token_bytes is None and cache.gpu.size.unit == "bytes":
         raise ConfigError("the bytes per token of this model are not known; give tokens", "kv-cache.gpu.size")
-    blocks = max(1, cache.gpu.size.tokens(token_bytes or 1) // cache.block_size)
-    return flags | {"max-total-tokens": blocks * cache.block_size}
+    tokens = sizes.group_pool_tokens(cache.gpu.size, token_bytes or 1, Parallelism.of(flags).groups)
+    return flags | {"max-total-tokens": max(1, tokens // cache.block_size) * cache.block_size}
 
 
-def _say(message: str) -> None:
-    click.echo(f"radixkv: {printable(message)}", err=True)
+def _downloaded(name: object, revision: object) -> Path | None:
+    """The model's folder, if it is on this machine."""
+    if os.path.isabs(str(name)):
+        return Path(str(name))
+    from huggingface_hub import errors, try_to_load_from_cache
+
+    try:
+        config = try_to_load_from_cache(
+            str(name), "config.json", revision=str(revision) if revision else None
+        )
+    except (errors.HFValidationError, OSError):
+        return None
+    return Path(config).parent if isinstance(config, str) else None
+
+
+def _architecture(folder: Path | None) -> str:
+    try:
+        return str(json.loads((folder / "config.json").read_bytes())["architectures"][0]) if folder else ""
+    except (OSError, ValueError, LookupError, TypeError):
+        return ""
 
 
 if __name__ == "__main__":

@@ -14,6 +14,8 @@ from radixkv import semantic
 from radixkv.config import ConfigError, Settings, disk, roles
 from radixkv.config.document import Document
 from radixkv.config.flags import Flags
+from radixkv.config.tenants import first_tenants
+from radixkv.core.scope import tenant_id
 
 TESTED_SGLANG = ("0.5.23", "1.0.1")
 ALLOW_UNTESTED = "RADIXKV_ALLOW_UNTESTED_SGLANG"
@@ -36,6 +38,15 @@ def check_extras(settings: Settings, flags: Flags) -> None:
         raise ConfigError(f"Mooncake carries the KV between replicas; {cause}", "sglang.disaggregation-mode")
     if settings.semantic_cache.mode != "off" and (problem := semantic.missing_extra()):
         raise ConfigError(problem, "semantic-cache.mode")
+
+
+def check_tenant_ids(settings: Settings) -> None:
+    """Refuses two namespaces with one id, since one's TTL and invalidations would hit the other's blocks."""
+    owners = {0: "requests that have no tenant"}
+    for namespace, name in sorted(first_tenants(settings.tenants).items()):
+        if (owner := owners.setdefault(tenant_id(namespace), f"'{namespace}'")) != f"'{namespace}'":
+            cause = f"its namespace has the same 32-bit id as {owner}; give it another 'namespace'"
+            raise ConfigError(cause, f"tenants.{name}")
 
 
 def check_ports(host: str, ports: Mapping[str, int]) -> None:
@@ -77,7 +88,7 @@ def check_paths(settings: Settings) -> None:
         elif not os.access(file, os.W_OK):
             raise ConfigError(f"{file} is not writable", key)
     if _uses_nvme(settings):
-        _check_folder(settings.kv_cache.nvme.path, "kv-cache.nvme.path")
+        _check_no_file_in_the_way(settings.kv_cache.nvme.path, "kv-cache.nvme.path")
     if settings.metered or settings.pins.prompts:
         _check_folder(settings.state, "state")
 
@@ -88,15 +99,11 @@ def make_folders(settings: Settings) -> list[Path]:
         with _writing(file, key):
             file.parent.mkdir(parents=True, exist_ok=True)
     folder = settings.kv_cache.nvme.path
-    if _uses_nvme(settings):
-        with _writing(folder, "kv-cache.nvme.path"):
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        return [folder]
     if settings.kv_cache.mode == "prod":
-        # Only the eviction policy's history goes there, and the server can do without it.
+        # The server can do without both the store and the eviction policy's history.
         with suppress(OSError):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    return []
+    return [folder] if _uses_nvme(settings) and disk.is_writable(folder) and folder.is_dir() else []
 
 
 @contextmanager
@@ -117,25 +124,31 @@ def folder_lock(folder: Path) -> Iterator[int]:
         os.close(descriptor)
 
 
-def notices(settings: Settings, document: Document, on_cpu: bool) -> Iterator[str]:
-    cache = settings.kv_cache
+def notices(settings: Settings, on_cpu: bool) -> Iterator[str]:
     if on_cpu:
         yield "no GPU found: the model runs on the CPU, and the 'gpu' tier means the engine's own KV pool"
+    if settings.kv_cache.events:
+        yield "KV events are on: they carry every prompt's token ids, to anyone who can reach their port"
+
+
+def warnings(settings: Settings, document: Document) -> Iterator[str]:
+    """Settings that work, though probably not as the operator meant."""
+    cache = settings.kv_cache
     if cache.mode == "off":
-        yield "warning: kv-cache.mode is off: nothing is cached, and every request pays for a full prefill"
+        yield "kv-cache.mode is off: nothing is cached, and every request pays for a full prefill"
+    if _uses_nvme(settings) and not disk.is_writable(cache.nvme.path):
+        yield f"{cache.nvme.path} is not writable, so the server runs without the nvme tier"
     if cache.mode in ("shadow", "prod"):
         for tier in ("host-memory", "nvme"):
-            if tier not in cache.tiers and document.has(f"kv-cache.{tier}.size"):
-                yield f"warning: kv-cache.{tier} has a size, but {tier} is not in kv-cache.tiers"
+            if tier not in cache.tiers and document.get(f"kv-cache.{tier}.size"):
+                yield f"kv-cache.{tier} has a size, but {tier} is not in kv-cache.tiers"
         if cache.remote is not None and "remote" not in cache.tiers:
-            yield "warning: kv-cache.remote names a server, but remote is not in kv-cache.tiers"
+            yield "kv-cache.remote names a server, but remote is not in kv-cache.tiers"
     for name, tenant in settings.tenants.items():
         if cache.mode != "prod" and (tenant.quota or tenant.reserved or tenant.ttl_s):
-            yield f"warning: tenants.{name}: quota, reserved and ttl apply only in mode prod"
+            yield f"tenants.{name}: quota, reserved and ttl apply only in mode prod"
         elif absent := sorted({*tenant.quota, *tenant.reserved} - {*cache.tiers}):
-            yield f"warning: tenants.{name} has limits on {' and '.join(absent)}, not in kv-cache.tiers"
-    if cache.events:
-        yield "KV events are on: they carry every prompt's token ids, to anyone who can reach their port"
+            yield f"tenants.{name} has limits on {' and '.join(absent)}, not in kv-cache.tiers"
 
 
 def _uses_nvme(settings: Settings) -> bool:
@@ -148,13 +161,15 @@ def _files(settings: Settings) -> dict[str, Path]:
     return {key: file for key, file in files.items() if file and cache.mode in ("shadow", "prod")}
 
 
-def _check_folder(folder: Path, key: str) -> None:
-    existing = disk.nearest_existing(folder)
-    if not existing.is_dir():
+def _check_no_file_in_the_way(folder: Path, key: str) -> None:
+    if not (existing := disk.nearest_existing(folder)).is_dir():
         raise ConfigError(f"cannot write to {folder}: {existing} is not a folder", key)
-    # /proc and /sys tell root that they are writable, but have no blocks.
-    if not os.access(existing, os.W_OK | os.X_OK) or not os.statvfs(existing).f_blocks:
-        raise ConfigError(f"cannot write to {folder}: {existing} is not writable", key)
+
+
+def _check_folder(folder: Path, key: str) -> None:
+    _check_no_file_in_the_way(folder, key)
+    if not disk.is_writable(folder):
+        raise ConfigError(f"cannot write to {folder}: {disk.nearest_existing(folder)} is not writable", key)
 
 
 @contextmanager

@@ -12,7 +12,7 @@ import time
 from contextlib import suppress
 
 # A process stuck on a hung disk cannot die, and must not keep the launcher from exiting.
-_PATIENCE_S = 10.0
+_TIMEOUT_S = 10.0
 
 
 def members(session: int) -> list[int]:
@@ -28,7 +28,7 @@ def members(session: int) -> list[int]:
 
 
 def end_session(session: int) -> None:
-    deadline = time.monotonic() + _PATIENCE_S
+    deadline = time.monotonic() + _TIMEOUT_S
     while (alive := members(session)) and time.monotonic() < deadline:
         for pid in alive:
             with suppress(ProcessLookupError):

@@ -1,8 +1,22 @@
-"""How much memory a server on this machine may take."""
+"""How much memory a server on this machine may take, and what takes it besides the cache."""
 
+import json
+import math
+import os
+import re
+import shutil
+import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
+
+import psutil
+
+from radixkv.config import disk
+from radixkv.config.flags import as_switch
+
+# What each of the engine's processes takes before it holds a model, as measured on a CPU.
+PROCESS_BYTES = 800 * 2**20
 
 
 class Limit(NamedTuple):
@@ -23,6 +37,48 @@ def memory_limit(root: Path = Path("/")) -> Limit:
     # MemTotal includes the reserved huge pages, but a cgroup charges them apart from its memory limit.
     limits = [Limit(size_bytes + huge_bytes, "this cgroup") for size_bytes in _cgroup_limits(root)]
     return min([Limit(total_bytes, "this machine"), *limits], key=lambda limit: limit.size_bytes)
+
+
+def numa_limit(node: int, root: Path = Path("/")) -> Limit | None:
+    """The memory of the NUMA node to which SGLang would bind a rank, or None if it cannot bind one."""
+    nodes = root / "sys/devices/system/node"
+    total = re.search(r"MemTotal:\s*([0-9]+)", _text(nodes / f"node{node}/meminfo"))
+    if not (total and (nodes / "node1").is_dir() and shutil.which("numactl")):
+        return None
+    # A container may forbid memory policies, and SGLang then binds only the cores.
+    if subprocess.run(["numactl", f"--membind={node}", "true"], capture_output=True).returncode:
+        return None
+    return Limit(int(total[1]) * 1024, f"NUMA node {node}")
+
+
+def binds_to_numa_nodes() -> bool:
+    return as_switch(os.environ.get("SGLANG_AUTO_NUMA_BIND", "1")) is not False
+
+
+def is_in_memory(folder: Path) -> bool:
+    """Whether files in the folder take memory, as on tmpfs."""
+    existing = disk.nearest_existing(folder).resolve()
+    # Of two mounts at one place, the later hides the earlier.
+    kinds = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
+    kind = next((kinds[place] for place in (existing, *existing.parents) if place in kinds), None)
+    return kind in ("tmpfs", "ramfs")
+
+
+def weights_bytes(model: Path, float_bytes: int) -> int:
+    """What a checkpoint's weights take once its 16- and 32-bit floats have that width; 0 if unknown."""
+    total = 0
+    for file in model.glob("model*.safetensors"):
+        try:
+            with file.open("rb") as stream:
+                header = json.loads(stream.read(min(int.from_bytes(stream.read(8), "little"), 2**27)))
+            header.pop("__metadata__", None)
+            for tensor in header.values():
+                start, end = tensor["data_offsets"]
+                is_float = tensor["dtype"] in ("F32", "F16", "BF16")
+                total += math.prod(tensor["shape"]) * float_bytes if is_float else end - start
+        except (OSError, ValueError, KeyError):
+            return 0  # SGLang will say what is wrong with the file
+    return total
 
 
 def _cgroup_limits(root: Path) -> Iterator[int]:

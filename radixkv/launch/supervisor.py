@@ -9,11 +9,12 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 from radixkv.config import Settings, runtime
 from radixkv.config.flags import Flags
-from radixkv.engine import cpu, cuda
+from radixkv.config.parallel import Parallelism
+from radixkv.engine import cpu, cuda, home
 from radixkv.launch import guard
 
 ENGINE = (sys.executable, "-m", "radixkv.engine.arguments")
@@ -28,8 +29,24 @@ class Outcome(NamedTuple):
     problem: str = ""
 
 
-def spawn(env: Mapping[str, str], first: Callable[[], object], command: Sequence[str] = ENGINE) -> Any:
-    """In a session of its own, because SGLang signals its whole process group when it fails."""
+class EngineProcess(Protocol):
+    """The part of `subprocess.Popen` that the supervisor uses."""
+
+    pid: int
+
+    def poll(self) -> int | None: ...
+    def wait(self, timeout: float) -> int: ...
+    def terminate(self) -> None: ...
+
+
+# Takes the engine's environment, and a function that the new process must call first.
+Start = Callable[[Mapping[str, str], Callable[[], object]], EngineProcess]
+
+
+def spawn(
+    env: Mapping[str, str], first: Callable[[], object], command: Sequence[str] = ENGINE
+) -> EngineProcess:
+    """Starts the engine in its own session, because SGLang signals its whole process group when it fails."""
     return subprocess.Popen(
         command, stdin=subprocess.DEVNULL, env=env, start_new_session=True, preexec_fn=first
     )
@@ -40,7 +57,7 @@ def serve(
     flags: Flags,
     places: Mapping[str, str],
     locks: Sequence[int] = (),
-    start: Callable[..., Any] = spawn,
+    start: Start = spawn,
 ) -> Outcome:
     """Blocks until the server has ended. `places` tells where in the file each flag was set."""
     stops: list[float] = []
@@ -60,11 +77,14 @@ def serve(
         assert watcher.stdin is not None
         runtime.write(folder, settings, flags, places)
         to_guard = watcher.stdin.fileno()
-        env = ({} if cuda.has_gpu() else cpu.ENVIRONMENT) | os.environ | {runtime.VARIABLE: str(folder)}
+        env = ({} if cuda.has_gpu() else cpu.ENVIRONMENT) | os.environ | home.user_name()
+        env[runtime.VARIABLE] = str(folder)
         # The child names itself to the guard, so there is no moment at which killing us would lose it.
         child = start(env, lambda: os.write(to_guard, b"%d\n" % os.getpid()))
+        # A follower stops when node 0 does, and node 0 may get its own signal later.
+        drain_s = DRAIN_S * (2 if Parallelism.of(flags).is_follower else 1)
         try:
-            outcome = _wait(child, stops, settings.kv_cache.shutdown_timeout_s + DRAIN_S)
+            outcome = _wait(child, stops, settings.kv_cache.shutdown_timeout_s + drain_s)
         finally:
             guard.end_session(child.pid)
             child.poll()
@@ -72,22 +92,22 @@ def serve(
         return Outcome(2, refusal.read_text(encoding="utf-8").strip()) if refusal.exists() else outcome
 
 
-def _wait(child: subprocess.Popen[bytes], stops: list[float], patience_s: float) -> Outcome:
+def _wait(child: EngineProcess, stops: list[float], timeout_s: float) -> Outcome:
     told = False
-    while child.poll() is None:
+    while (status := child.poll()) is None:
         if stops and not told:
             child.terminate()
             told = True
         # Wrappers such as `timeout` deliver one signal twice; only a later one means "stop now".
         if stops and stops[-1] - stops[0] > 1:
             return Outcome(1, "stopped at once on a second signal")
-        if stops and time.monotonic() - stops[0] > patience_s:
-            return Outcome(1, f"the server had not stopped after {patience_s:g} s, and was killed")
+        if stops and time.monotonic() - stops[0] > timeout_s:
+            return Outcome(1, f"the server had not stopped after {timeout_s:g} s, and was killed")
         with suppress(subprocess.TimeoutExpired):
             child.wait(0.2)
     # SGLang ends even an orderly shutdown by killing itself, so its status then means nothing.
-    if stops or child.returncode == 0:
+    if stops or status == 0:
         return Outcome(0)
-    if child.returncode < 0:
-        return Outcome(1, f"the server ended on signal {-child.returncode}; see its log above")
-    return Outcome(1, f"the server ended with status {child.returncode}; see its log above")
+    if status < 0:
+        return Outcome(1, f"the server ended on signal {-status}; see its log above")
+    return Outcome(1, f"the server ended with status {status}; see its log above")

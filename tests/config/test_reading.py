@@ -164,7 +164,7 @@ def test_settings_survive_the_trip_to_the_engine(read):
         ("kv-cache:\n\tmode: prod", "line 3: not valid YAML: a tab"),
         ("---\nport: 1", "expected a single document"),
         ("host: !!python/name:os.sep", "tags are not supported"),
-        ('host: "\\U99999999"', "out of range"),
+        ('host: "\\U99999999"', "invalid Unicode character"),
         ('"\\e[2J": 1', "\\x1b[2j: unknown key"),
     ],
 )
@@ -196,12 +196,12 @@ def _bomb(item):
         (b"", "expected settings"),
         (b"port: 1", "model: required"),
         ("model: a/b".encode("utf-16"), "save it as UTF-8"),
-        ("#" * 70_000, "the limit of 65,536 characters"),
+        ("#" * 4_000_001, "the limit of 4,000,000 characters"),
         ("a: " + "[" * 30_000, "beyond the limit"),
         ("a: &a [*a]", "beyond the limit"),
         (_bomb("[?]"), "beyond the limit"),
         (_bomb("{<<: [?]}"), "beyond the limit"),
-        (f"a: &a {'x' * 40_000}\nb: *a", "beyond the limit"),
+        (f"a: &a {'x' * 2_100_000}\nb: *a", "beyond the limit"),
     ],
     ids=["empty", "no-model", "utf-16", "long", "deep", "cycle", "aliases", "merges", "long-alias"],
 )
@@ -241,3 +241,9 @@ def test_any_value_is_taken_whole_or_refused_in_words(read, key, value):
         return
     assert message.isprintable()
     assert len(message) < 400
+
+
+def test_ten_thousand_tenants_load(read):
+    limits = "quota: {gpu: 4096 tokens, nvme: 2GiB}, ttl: 12h"
+    lines = (f"  tenant-{n}: {{api-keys: [{n:064}], {limits}}}" for n in range(10_000))
+    assert len(read("model: a/b\ntenants:\n" + "\n".join(lines)).tenants) == 10_000

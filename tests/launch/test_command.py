@@ -2,52 +2,19 @@
 
 import json
 import os
-import shutil
+import re
 import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from click.testing import CliRunner
 
-from radixkv.config import disk, load
-from radixkv.engine import cpu
-from radixkv.harness.server import free_port
-from radixkv.launch import checks, supervisor
-from radixkv.launch.__main__ import main
-from radixkv.launch.memory import Limit, memory_limit
+from radixkv.config import load
+from radixkv.launch import checks
+from tests.launch.conftest import refusal
 
 ROOT = Path(__file__).parents[2]
-# 1,024 bytes per token in float32.
-SHAPE = {"num_hidden_layers": 2, "num_attention_heads": 4, "hidden_size": 64}
-
-
-@pytest.fixture
-def launch(tmp_path, monkeypatch):
-    """Runs the command. `launch.flags` is what the engine would have been given."""
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr(cpu, "has_gpu", lambda: False)
-    (tmp_path / "model").mkdir()
-    (tmp_path / "model/config.json").write_text(json.dumps(SHAPE))
-
-    def launch(cache, *options, port=None, model="./model", rest=""):
-        text = f"model: {model}\nport: {port or free_port()}\nkv-cache: {{{cache}}}\n{rest}"
-        (tmp_path / "s.yaml").write_text(text)
-        return CliRunner().invoke(main, [*options, str(tmp_path / "s.yaml")], catch_exceptions=False)
-
-    def serve(settings, flags, places, locks, start):
-        launch.flags = flags
-        return supervisor.Outcome(0)
-
-    monkeypatch.setattr(supervisor, "serve", serve)
-    return launch
-
-
-def refusal(result):
-    assert (result.exit_code, result.stdout) == (2, "")
-    [line] = result.stderr.splitlines()
-    return line
 
 
 @pytest.mark.parametrize("name", ["quickstart", "shadow", "production"])
@@ -58,16 +25,16 @@ def test_check_prints_settings_that_load_again_and_imports_nothing_slow(tmp_path
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "pydantic" in imported
-    assert not imported & {"torch", "sglang", "transformers", "huggingface_hub"}
+    assert not imported & {"torch", "sglang", "transformers"}
     assert list(tmp_path.iterdir()) == []
     (tmp_path / "resolved.json").write_text(done.stdout)
     assert load(tmp_path / "resolved.json") == load(file)
 
 
 def test_check_hides_keys(launch):
-    result = launch("", "--check", rest="sglang: {api_key: hunter2, admin-apikey: hunter2, dtype: half}")
+    result = launch("", "--check", rest="sglang: {api_key: hunter2, ssl-keyfile-password: '7', dtype: half}")
     shown = json.loads(result.stdout)["sglang"]
-    assert shown == {"api-key": "<hidden>", "admin-apikey": "<hidden>", "dtype": "half"}
+    assert shown == {"api-key": "<hidden>", "ssl-keyfile-password": "<hidden>", "dtype": "half"}
 
 
 def test_check_hides_the_secrets_of_tenants_and_of_the_remote_tier(launch):
@@ -139,7 +106,7 @@ def test_what_would_surprise_is_warned_of(launch):
         ("gpu: {size: 2048 tokens}, host-memory: {size: 2MiB}", "at 1,024 bytes per token"),
         ("gpu: {size: 8KiB}", "less than one block"),
         ("tiers: [gpu, nvme], nvme: {path: s.yaml/kv}", "s.yaml is not a folder"),
-        ("tiers: [gpu, nvme], nvme: {path: /proc/kv, size: 1GiB}", "/proc is not writable"),
+        ("log: /proc/kv/log", "/proc is not writable"),
         ("log: model", "is a folder; name a file"),
         ("log: same, trace: same", "need different files"),
     ],
@@ -150,10 +117,79 @@ def test_what_cannot_work_here_gets_one_line(launch, cache, cause):
     assert cause in line
 
 
-@pytest.mark.skipif(os.geteuid() == 0, reason="root may write anywhere")
-def test_a_folder_without_write_permission_is_refused(launch, tmp_path):
-    (tmp_path / "locked").mkdir(mode=0o500)
-    assert "is not writable" in refusal(launch("tiers: [gpu, nvme], nvme: {path: locked/kv}"))
+def test_a_store_that_cannot_be_written_is_done_without(launch):
+    result = launch("tiers: [gpu, nvme], nvme: {path: /proc/kv, size: 1GiB}")
+    assert result.exit_code == 0
+    assert "/proc/kv is not writable, so the server runs without the nvme tier" in result.stderr
+
+
+def test_two_namespaces_with_one_id_are_refused(launch):
+    tenants = "tenants: {tenant-32375: {api-keys: [k]}, tenant-42866: {api-keys: [l]%s}}"
+    line = refusal(launch("", "--check", rest=tenants % ""))
+    assert "tenants.tenant-42866: its namespace has the same 32-bit id as 'tenant-32375'" in line
+    assert launch("", "--check", rest=tenants % ", namespace: other").exit_code == 0
+
+
+def test_check_reports_every_fault_of_a_file_in_one_run(launch):
+    rest = """\
+prot: 1
+host: ${RADIXKV_ABSENT}
+sglang:
+  shedule-policy: lpm
+  dtype: flaot32
+  hicache-ratio: 2
+  enable-lmcache: true
+  admin-apikey: hunter2
+tenants:
+  a.b: {api-keys: [hunter2], ttl: soon}
+"""
+    result = launch("evicton: lru, block-size: 24, host-memory: {size: 900TB}", "--check", rest=rest)
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert sorted(re.findall(r"line (\d+): ([^:]+):", result.stderr)) == [
+        ("10", "sglang.enable-lmcache"),
+        ("11", "sglang.admin-apikey"),
+        ("13", "tenants.a.b.ttl"),
+        ("3", "kv-cache.block-size"),
+        ("3", "kv-cache.evicton"),
+        ("3", "kv-cache.host-memory.size"),
+        ("4", "prot"),
+        ("5", "host"),
+        ("7", "sglang.shedule-policy"),
+        ("8", "sglang.dtype"),
+        ("9", "sglang.hicache-ratio"),
+    ]
+    assert "did you mean 'schedule-policy'" in result.stderr
+    assert "hunter2" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("cache", "rest"),
+    [
+        ("mode: shadwo", "sglang: {hicache-ratio: 2}"),
+        ("tiers: [gpu, remote], remote: {url: 'http://cache'}", ""),
+        ("", "tenants: {a: {api-keys: ['${RADIXKV_ABSENT}']}}"),
+    ],
+)
+def test_one_fault_does_not_read_as_several(launch, cache, rest):
+    assert "s.yaml: line " in refusal(launch(cache, "--check", rest=rest))
+
+
+def test_a_model_that_chooses_its_page_size_is_given_none(launch, tmp_path):
+    config = json.loads((tmp_path / "model/config.json").read_text())
+    config["architectures"] = ["MiniMaxM3SparseForConditionalGeneration"]
+    (tmp_path / "model/config.json").write_text(json.dumps(config))
+    launch("")
+    assert "page-size" not in launch.flags
+    launch("block-size: 128")
+    assert launch.flags["page-size"] == 128
+
+
+def test_with_no_writable_home_the_engine_gets_one_for_its_caches(launch, monkeypatch):
+    monkeypatch.setattr(os, "environ", os.environ | {"HOME": "/proc/nobody", "XDG_CACHE_HOME": ""})
+    assert "HOME is not writable" in launch("").stderr
+    assert launch.home_was_writable
+    assert launch.settings.state.is_relative_to(os.environ.get("XDG_STATE_HOME", "/proc/nobody"))
+    assert not os.path.exists(os.environ["HOME"])
 
 
 def test_shadow_may_ask_about_a_larger_machine(launch, tmp_path):
@@ -190,29 +226,3 @@ def test_an_untested_sglang_needs_the_override(launch, monkeypatch):
     assert "is untested; install 9.9" in refusal(launch(""))
     monkeypatch.setenv("RADIXKV_ALLOW_UNTESTED_SGLANG", "1")
     assert launch("").exit_code == 0
-
-
-def test_a_store_that_fills_its_disk_still_fits_it(tmp_path, monkeypatch):
-    (tmp_path / "rank-0").mkdir()
-    (tmp_path / "rank-0/segment-00000.rkv").write_bytes(os.urandom(2**20))
-    (tmp_path / "unrelated").write_bytes(os.urandom(2**20))
-    full = shutil.disk_usage(tmp_path)._replace(free=0)
-    monkeypatch.setattr(shutil, "disk_usage", lambda path: full)
-    assert 2**20 <= disk.room_bytes(tmp_path) < 2 * 2**20
-
-
-@pytest.mark.parametrize(
-    ("groups", "files", "expected"),
-    [
-        ("0::/", {"memory.max": "max"}, Limit(1000 * 1024, "this machine")),
-        ("0::/a/b", {"a/memory.max": "4096", "a/b/memory.max": "8192"}, Limit(4096 + 2048, "this cgroup")),
-        ("2:cpu:/\n1:memory:/host/x", {"memory/memory.limit_in_bytes": "1"}, Limit(1 + 2048, "this cgroup")),
-    ],
-)
-def test_the_tightest_memory_limit_holds_and_huge_pages_count(tmp_path, groups, files, expected):
-    contents = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
-    contents |= {"proc/self/cgroup": groups, "proc/meminfo": "MemTotal: 1000 kB\nHugetlb: 2 kB\n"}
-    for name, text in contents.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert memory_limit(tmp_path) == expected

@@ -1,6 +1,5 @@
 """Which flags SGLang gets in each mode, and how they are spelled for its parser."""
 
-import argparse
 import json
 import re
 from pathlib import Path
@@ -22,15 +21,6 @@ def settings(tmp_path):
         return load(tmp_path / "s.yaml")
 
     return settings
-
-
-@pytest.fixture(scope="module")
-def parser():
-    from sglang.srt.server_args import ServerArgs
-
-    parser = argparse.ArgumentParser()
-    ServerArgs.add_cli_args(parser)
-    return parser
 
 
 @pytest.mark.parametrize(
