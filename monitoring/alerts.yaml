@@ -3,11 +3,14 @@ groups:
   - name: radixkv
     rules:
       - alert: RadixkvReplicaGone
-        expr: max by (job, instance) (max_over_time(radixkv_mode[1h])) unless on (job, instance) radixkv_mode
-        for: 5m
+        # A replaced pod has a new address, so the second line knows a replica by its pod's name.
+        expr: >-
+          up == 0 and on (job, instance) max_over_time(radixkv_mode[14d])
+          or up == 0 and on (job, namespace, pod) max_over_time(radixkv_mode{pod!=""}[14d])
+        for: 10m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.instance }} has stopped reporting. It is down, or was rolled back to stock."
+          summary: "The replica at {{ $labels.instance }} is down."
       - alert: RadixkvLedgerStalled
         expr: radixkv_ledger_stalled_seconds > 10 or increase(radixkv_ledger_withheld_answers_total[5m]) > 0
         labels: {severity: critical}

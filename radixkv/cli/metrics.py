@@ -3,7 +3,6 @@
 from contextlib import suppress
 from datetime import timedelta
 from time import sleep
-from typing import Any
 
 import click
 from rich.console import Group, RenderableType
@@ -12,6 +11,7 @@ from rich.live import Live
 from radixkv.cli._server import Server
 from radixkv.cli._stage import expecting_our_format, stats_at
 from radixkv.cli._terminal import BadInput, console, echo_json, plain, table
+from radixkv.config.json_types import JsonObject
 from radixkv.config.size import format_bytes
 from radixkv.stage import totals
 
@@ -41,7 +41,7 @@ def command(urls: tuple[str, ...], watch: bool, as_json: bool) -> None:
         console().print(_view(stats))
 
 
-def _watch(servers: list[Server], stats: dict[str, Any]) -> None:
+def _watch(servers: list[Server], stats: JsonObject) -> None:
     screen = console()
     view = _view(stats)
     with Live(console=screen, auto_refresh=False) as live:
@@ -58,7 +58,7 @@ def _watch(servers: list[Server], stats: dict[str, Any]) -> None:
                 view = plain(f"{error.message}; trying again", "red")
 
 
-def _since(before: dict[str, Any], now: dict[str, Any]) -> str:
+def _since(before: JsonObject, now: JsonObject) -> str:
     requests, prompt_tokens, matched_tokens = (
         now.get(key, 0) - before.get(key, 0) for key in ("requests", "prompt_tokens", "matched_tokens")
     )
@@ -67,7 +67,7 @@ def _since(before: dict[str, Any], now: dict[str, Any]) -> str:
     return f"Since the last refresh: {requests:,} requests, hit rate {matched_tokens / prompt_tokens:.1%}."
 
 
-def _view(stats: dict[str, Any]) -> RenderableType:
+def _view(stats: JsonObject) -> RenderableType:
     if stats.get("replicas") == 0:
         return plain("No host behind the router has stats; see `radixkv hosts`.")
     if stats["mode"] in ("off", "stock"):
@@ -79,7 +79,7 @@ def _view(stats: dict[str, Any]) -> RenderableType:
         return Group(*map(plain, _summary(stats)), *(part for shown in tables for part in ("", shown)))
 
 
-def _summary(stats: dict[str, Any]) -> list[str]:
+def _summary(stats: JsonObject) -> list[str]:
     lines = [
         f"{stats['engine'].get('model', 'radixkv')}, mode {stats['mode']}, "
         f"up {timedelta(seconds=int(stats['uptime_s']))}",
@@ -99,10 +99,10 @@ def _summary(stats: dict[str, Any]) -> list[str]:
         lines.append(f"Summed over {stats['replicas']} of {len(stats['hosts'])} hosts")
     if stats["log_dropped"]:
         lines.append(f"{stats['log_dropped']:,} decision log lines were dropped")
-    return lines
+    return [*lines, *stats["engine"].get("notices", ())]
 
 
-def _tiers(stats: dict[str, Any]) -> RenderableType:
+def _tiers(stats: JsonObject) -> RenderableType:
     return table(
         ("Tier", "State", "Hit rate", "Hit tokens", "Used", "Capacity", "Evicted tokens"),
         (
@@ -121,7 +121,7 @@ def _tiers(stats: dict[str, Any]) -> RenderableType:
     )
 
 
-def _first_tokens(stats: dict[str, Any]) -> RenderableType:
+def _first_tokens(stats: JsonObject) -> RenderableType:
     percentiles = ("p50", "p90", "p99")
     return table(
         ("Time to first token", "Requests", *percentiles),
@@ -132,7 +132,7 @@ def _first_tokens(stats: dict[str, Any]) -> RenderableType:
     )
 
 
-def _misses(stats: dict[str, Any]) -> RenderableType:
+def _misses(stats: JsonObject) -> RenderableType:
     rows = [
         (reason, f"{count:,}", f"{stats['missed_tokens'][reason]:,}")
         for reason, count in stats["misses"].items()
@@ -141,7 +141,7 @@ def _misses(stats: dict[str, Any]) -> RenderableType:
     return table(("Miss reason", "Requests", "Tokens"), rows) if rows else plain("No misses.")
 
 
-def _releases(stats: dict[str, Any]) -> RenderableType:
+def _releases(stats: JsonObject) -> RenderableType:
     canary = stats.get("router", {}).get("canary") or {}
     rows = []
     for release, own in stats["releases"].items():

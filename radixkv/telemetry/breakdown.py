@@ -2,8 +2,8 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from typing import Any
 
+from radixkv.config.json_types import JsonObject
 from radixkv.telemetry.decision import Decision
 
 MOST_FAMILIES = 32
@@ -43,7 +43,7 @@ class Breakdown:
         if tenant in self._billed:
             self._billed[tenant].update(tokens)
 
-    def snapshot(self) -> dict[str, Any]:
+    def snapshot(self) -> JsonObject:
         tenants = {
             name: _shown(c) | {"billed_tokens": dict(self._billed[name])} for name, c in self._tenants.items()
         }
@@ -68,5 +68,5 @@ class Breakdown:
         return family
 
 
-def _shown(counts: Counter[str]) -> dict[str, Any]:
+def _shown(counts: Counter[str]) -> JsonObject:
     return {**counts, "hit_rate": counts["matched_tokens"] / (counts["prompt_tokens"] or 1)}

@@ -2,14 +2,24 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import orjson
 
+from radixkv.config.json_types import JsonObject
 from radixkv.telemetry.spool import Spool
 
 ACTIONS = ("reuse_prefix", "would_reuse_prefix", "recompute", "miss", "reuse_answer")
-MISS_REASONS = ("new", "diverged", "evicted", "expired", "corrupt", "deadline", "no_room", "bypassed")
+MISS_REASONS = (
+    "new",
+    "diverged",
+    "evicted",
+    "expired",
+    "corrupt",
+    "deadline",
+    "no_room",
+    "bypassed",
+    "no_resume_point",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +39,7 @@ class Decision:
     restore_ms: float = 0.0
     ttft_ms: float | None = None  # None when the request ended before its first token
     prefill_ms_saved: float | None = None  # None until the prefill speed has been measured
-    semantic: dict[str, Any] | None = None  # None unless the semantic cache saw the request
+    semantic: JsonObject | None = None  # None unless the semantic cache saw the request
 
 
 class DecisionLog:

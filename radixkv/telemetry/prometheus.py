@@ -4,10 +4,19 @@ SGLang runs prometheus_client in multiprocess mode, where every Counter and Gaug
 SGLang's own endpoint also reports. A collector in a private registry stays out of those files.
 """
 
+from __future__ import annotations
+
 import re
 from collections.abc import Iterator, Mapping
 from numbers import Real
-from typing import Any
+from typing import TYPE_CHECKING, TypeVar
+
+from radixkv.config.json_types import JsonObject
+
+if TYPE_CHECKING:
+    from prometheus_client import Metric
+
+_Labels = TypeVar("_Labels", bound=str | tuple[str, ...])
 
 _COUNTERS = {
     "prompt_tokens": "Prompt tokens received.",
@@ -25,16 +34,20 @@ _BREAKDOWNS = {
     "prompt_lengths": ("length", "up_to"),
 }
 _BY_NAMESPACE = ("used_tokens", "quota_tokens", "reserved_tokens")
+# Kubernetes and Helm give a target the labels `namespace` and `release`, and Prometheus then renames ours.
+# So each has a twin that cannot collide.
+_NAMESPACE = ("namespace", "cache_namespace")
+_RELEASE = ("release", "cache_release")
 
 
-def render(snapshot: dict[str, Any], sections: Mapping[str, str]) -> bytes:
+def render(snapshot: JsonObject, sections: Mapping[str, str]) -> bytes:
     """`sections` names the added parts of the snapshot, each with its label."""
     # Not at import: prometheus_client settles on its mode when first imported, and SGLang must come first.
     from prometheus_client import CollectorRegistry, generate_latest
     from prometheus_client.registry import Collector
 
     class Snapshot(Collector):
-        def collect(self) -> Iterator[Any]:
+        def collect(self) -> Iterator[Metric]:
             yield from _request_families(snapshot)
             yield from _tier_families(snapshot["tiers"])
             yield _ttft_family(snapshot["ttft_ms"])
@@ -47,7 +60,7 @@ def render(snapshot: dict[str, Any], sections: Mapping[str, str]) -> bytes:
     return generate_latest(registry)
 
 
-def _family(name: str, text: str, values: float | Mapping[Any, float], *labels: str) -> Any:
+def _family(name: str, text: str, values: float | Mapping[_Labels, float], *labels: str) -> Metric:
     """With several labels, the keys of `values` are tuples."""
     from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
@@ -60,10 +73,12 @@ def _family(name: str, text: str, values: float | Mapping[Any, float], *labels: 
     return family
 
 
-def _request_families(snapshot: dict[str, Any]) -> Iterator[Any]:
+def _request_families(snapshot: JsonObject) -> Iterator[Metric]:
     yield _family("mode", "1 for the mode that the server runs in.", {snapshot["mode"]: 1}, "mode")
     if release := snapshot["engine"].get("release"):
-        yield _family("release", "1 for the release that the server runs.", {release: 1}, "release")
+        yield _family(
+            "release", "1 for the release that the server runs.", {(release, release): 1}, *_RELEASE
+        )
     yield _family("requests_total", "Requests, by what the cache did.", snapshot["actions"], "action")
     yield _family("misses_total", "Requests, by why the match ended early.", snapshot["misses"], "reason")
     yield _family("missed_tokens_total", "Tokens past the match.", snapshot["missed_tokens"], "reason")
@@ -79,7 +94,7 @@ def _request_families(snapshot: dict[str, Any]) -> Iterator[Any]:
     )
 
 
-def _tier_families(tiers: dict[str, dict[str, Any]]) -> Iterator[Any]:
+def _tier_families(tiers: dict[str, JsonObject]) -> Iterator[Metric]:
     from prometheus_client.core import GaugeMetricFamily
 
     by_name: dict[str, dict[str, float]] = {}
@@ -96,13 +111,13 @@ def _tier_families(tiers: dict[str, dict[str, Any]]) -> Iterator[Any]:
         yield _family(f"tier_{name}", f"{_words(name)}, by tier.", values, "tier")
     spaces = {(name, tier): use for tier in tiers for name, use in tiers[tier].get("namespaces", {}).items()}
     for key in _BY_NAMESPACE:
-        shares = {labels: use[key] for labels, use in spaces.items() if key in use}
+        shares = {(name, name, tier): use[key] for (name, tier), use in spaces.items() if key in use}
         yield _family(
-            f"namespace_{key}", f"{_words(key)}, by namespace and tier.", shares, "namespace", "tier"
+            f"namespace_{key}", f"{_words(key)}, by namespace and tier.", shares, *_NAMESPACE, "tier"
         )
 
 
-def _breakdown_families(snapshot: dict[str, Any]) -> Iterator[Any]:
+def _breakdown_families(snapshot: JsonObject) -> Iterator[Metric]:
     for part, (noun, label) in _BREAKDOWNS.items():
         for key in ("requests", "prompt_tokens", "matched_tokens"):
             values = {name: counts[key] for name, counts in snapshot[part].items()}
@@ -115,7 +130,7 @@ def _breakdown_families(snapshot: dict[str, Any]) -> Iterator[Any]:
     yield _family("tenant_billed_tokens_total", "Tokens, by their price.", billed, "tenant", "kind")
 
 
-def _section_families(section: str, figures: dict[str, Any], label: str) -> Iterator[Any]:
+def _section_families(section: str, figures: JsonObject, label: str) -> Iterator[Metric]:
     for key, value in figures.items():
         numbers = value.values() if isinstance(value, Mapping) else [value]
         if all(isinstance(number, Real) for number in numbers):
@@ -126,7 +141,7 @@ def _words(name: str) -> str:
     return name.removesuffix("_total").replace("_", " ").capitalize()
 
 
-def _ttft_family(kinds: dict[str, dict[str, Any]]) -> Any:
+def _ttft_family(kinds: dict[str, JsonObject]) -> Metric:
     from prometheus_client.core import HistogramMetricFamily
 
     family = HistogramMetricFamily("radixkv_ttft_seconds", "Time to first token.", labels=["prefix"])

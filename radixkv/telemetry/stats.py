@@ -6,8 +6,8 @@ from bisect import bisect_left
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Mapping
 from itertools import accumulate
-from typing import Any
 
+from radixkv.config.json_types import JsonObject
 from radixkv.telemetry.breakdown import Breakdown
 from radixkv.telemetry.decision import ACTIONS, MISS_REASONS, Decision
 from radixkv.telemetry.prometheus import render
@@ -30,7 +30,7 @@ class _Latency:
         self._sum_ms += value_ms
         self._recent_ms.append(value_ms)
 
-    def snapshot(self) -> dict[str, Any]:
+    def snapshot(self) -> JsonObject:
         recent = sorted(self._recent_ms)
         return {
             "count": sum(self._counts),
@@ -60,8 +60,8 @@ class Stats:
         self._clock = clock
         self._started_s = clock()
         self._lock = threading.Lock()
-        self._engine: dict[str, Any] = {}
-        self._tiers: dict[str, dict[str, Any]] = {}
+        self._engine: JsonObject = {}
+        self._tiers: dict[str, JsonObject] = {}
         self._prompt_tokens = self._matched_tokens = self._engine_cached_tokens = self._bytes_restored = 0
         self._restore_ms = self._prefill_ms_saved = 0.0
         self._tier_tokens: Counter[str] = Counter()
@@ -70,10 +70,10 @@ class Stats:
         self._missed_tokens = self._misses.copy()
         self._ttft = {kind: _Latency() for kind in ("cold", "local", "restored")}
         self._breakdown = Breakdown(tenants)
-        self._sections: dict[str, Callable[[], dict[str, Any]]] = {}
+        self._sections: dict[str, Callable[[], JsonObject]] = {}
         self._section_labels: dict[str, str] = {}
 
-    def add_section(self, name: str, figures: Callable[[], dict[str, Any]], label: str = "kind") -> None:
+    def add_section(self, name: str, figures: Callable[[], JsonObject], label: str = "kind") -> None:
         """Its numbers become metrics too, and so do its mappings of numbers, by `label`."""
         self._sections[name], self._section_labels[name] = figures, label
 
@@ -109,17 +109,17 @@ class Stats:
             return "cold"
         return "restored" if decision.tiers.get("gpu", 0) < decision.matched_tokens else "local"
 
-    def set_engine(self, info: dict[str, Any]) -> None:
+    def set_engine(self, info: JsonObject) -> None:
         """Adds or replaces facts about the engine; earlier ones stay."""
         with self._lock:
             self._engine.update(info)
 
-    def set_tiers(self, tiers: dict[str, dict[str, Any]]) -> None:
+    def set_tiers(self, tiers: dict[str, JsonObject]) -> None:
         """Each tier's latest figures. Names that end in `_total` are counters."""
         with self._lock:
             self._tiers = {name: dict(figures) for name, figures in tiers.items()}
 
-    def snapshot(self) -> dict[str, Any]:
+    def snapshot(self) -> JsonObject:
         with self._lock:
             gain_tokens = self._matched_tokens - self._engine_cached_tokens
             gain = {"gain_tokens": gain_tokens, "gain": self._rate(gain_tokens)}

@@ -103,3 +103,12 @@ def test_a_family_earns_a_label_by_reuse_and_gives_it_up_when_idle():
     assert snapshot["prefix_families"].keys() == families.keys() - {"f1"} | {"late"}
     assert snapshot["tenants"]["acme"]["matched_tokens"] == 16 * (MOST_FAMILIES + 5)
     assert sum(counts["requests"] for counts in snapshot["prompt_lengths"].values()) == snapshot["requests"]
+
+
+def test_labels_that_a_scrape_target_may_also_have_come_with_a_twin():
+    stats = Stats("prod", lambda: 0)
+    stats.set_engine({"release": "r1"})
+    stats.set_tiers({"nvme": {"namespaces": {"acme": {"used_tokens": 16}}}})
+    text = stats.prometheus().decode()
+    assert 'radixkv_release{cache_release="r1",release="r1"} 1.0' in text
+    assert 'radixkv_namespace_used_tokens{cache_namespace="acme",namespace="acme",tier="nvme"} 16.0' in text
