@@ -1,5 +1,6 @@
 # An 8B model on one 80 GB GPU, in a host with 256 GiB of memory and a 2 TB NVMe drive.
-# This model's KV takes 144 KiB per token.
+# This model's KV takes 144 KiB per token. If that memory is split over two NUMA nodes, set
+# SGLANG_AUTO_NUMA_BIND=0, or SGLang confines the server to one of them.
 model: Qwen/Qwen3-8B
 host: 127.0.0.1                      # for 0.0.0.0, set the two keys below
 port: 30000

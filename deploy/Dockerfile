@@ -1,5 +1,6 @@
 # From the top of the repository:  docker build -f deploy/Dockerfile -t radixkv:0.1.0 .
 # SGLang compiles kernels as it starts, so the image needs CUDA's compiler.
+# CUDA 13 needs NVIDIA driver 580 or later on the host.
 FROM nvidia/cuda:13.0.1-devel-ubuntu24.04
 
 RUN apt-get update \
