@@ -4,8 +4,8 @@ Reason: those releases print the API keys in the log, and give the admin key to 
 `/server_info`. All that they show of their arguments passes through these two functions.
 """
 
+from collections.abc import Callable
 from importlib.metadata import version
-from typing import Any
 
 from sglang.srt.plugins.hook_registry import HookType, plugin_hook
 
@@ -15,13 +15,13 @@ _MODULE = "sglang.srt.sampling.watermarking.core"
 _FIELDS = {name.replace("-", "_") for name in SECRETS}
 
 
-def _hide_fields(shown: Any, *args: Any, **kwargs: Any) -> Any:
+def _hide_fields(shown: object, *args: object, **kwargs: object) -> object:
     if not isinstance(shown, dict):
         return shown
     return shown | {name: HIDDEN for name in _FIELDS if shown.get(name) is not None}
 
 
-def _hide_words(show: Any, argv: list[str], *args: Any, **kwargs: Any) -> str:
+def _hide_words(show: Callable[..., str], argv: list[str], *args: object, **kwargs: object) -> str:
     # The launcher always joins a flag to its single value with "=".
     flags = [word.partition("=")[0] for word in argv]
     words = [

@@ -5,14 +5,13 @@ retries in each of its processes, and prints a traceback for every try.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 from huggingface_hub.errors import HfHubHTTPError
 from sglang.srt.plugins.hook_registry import HookType, plugin_hook
 
 
 @plugin_hook("huggingface_hub.hf_api.HfApi.file_exists", HookType.AROUND)
-def _absent_on_404(file_exists: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
+def _absent_on_404(file_exists: Callable[..., bool], *args: object, **kwargs: object) -> bool:
     try:
         return file_exists(*args, **kwargs)
     except HfHubHTTPError as error:

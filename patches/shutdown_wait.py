@@ -5,8 +5,7 @@ to exit, and ours first write their hottest blocks.
 """
 
 import asyncio
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Awaitable, Callable
 
 from sglang.srt.managers import tokenizer_manager
 from sglang.srt.plugins.hook_registry import HookType, plugin_hook
@@ -15,7 +14,9 @@ from radixkv.config import runtime
 
 
 @plugin_hook("sglang.srt.managers.tokenizer_manager.TokenizerManager.sigterm_watchdog", HookType.AROUND)
-async def _stop_promptly(original: Callable[..., Any], manager: Any) -> None:
+async def _stop_promptly(
+    original: Callable[..., Awaitable[None]], manager: tokenizer_manager.TokenizerManager
+) -> None:
     tokenizer_manager._SCHEDULER_EXIT_TIMEOUT_SECS += runtime.settings().kv_cache.shutdown_timeout_s
     while not manager.gracefully_exit:
         await asyncio.sleep(0.2)

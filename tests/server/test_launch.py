@@ -1,6 +1,8 @@
 """The launcher around a real engine: the quick start as shipped, keys, refusals and a clean exit."""
 
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import httpx
@@ -10,8 +12,9 @@ import pytest
 import yaml
 
 from radixkv.harness import seeded, warm
-from radixkv.harness.server import Server, ServerError, merged
+from radixkv.harness.server import Server, ServerError, free_port, merged
 from radixkv.launch import guard
+from tests.waiting import eventually
 
 pytestmark = pytest.mark.server
 
@@ -55,3 +58,30 @@ def test_a_flag_that_sglang_does_not_know_gets_one_line(tmp_path):
         " sglang.chunked-prefil-size: SGLang has no such flag; did you mean 'chunked-prefill-size'?"
     )
     assert "Traceback" not in server.log()
+
+
+def test_sglangs_command_line_serves_even_with_no_writable_home(tmp_path):
+    settings, port = seeded.settings("llama"), free_port()
+    words = ["--model", settings["model"], "--port", str(port), "--tp=1", "--api-key", "hunter2"]
+    words += ["--skip-tokenizer", "--enable-hicache", "--hicache-ratio", "3", "--gpu-size", "1024 tokens"]
+    env = os.environ | {"HOME": "/proc/nobody", "XDG_CACHE_HOME": "", "XDG_STATE_HOME": ""}
+    log = tmp_path / "log"
+    client = httpx.Client(
+        base_url=f"http://127.0.0.1:{port}", headers={"Authorization": "Bearer hunter2"}, trust_env=False
+    )
+    with client, log.open("w") as output:
+        command = [sys.executable, "-m", "radixkv.launch", *words]
+        launcher = subprocess.Popen(command, env=env, stdout=output, stderr=output, start_new_session=True)
+        try:
+            eventually(lambda: launcher.poll() is not None or "fired up" in log.read_text(), within_s=600)
+            assert launcher.poll() is None, log.read_text()
+            tiers = client.get("/radixkv/stats").json()["tiers"]
+        finally:
+            launcher.terminate()
+            status = launcher.wait()
+    assert (tiers["gpu"]["capacity_tokens"], tiers["host-memory"]["capacity_tokens"], status) == (
+        1024,
+        3072,
+        0,
+    )
+    assert "hunter2" not in log.read_text()

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 import orjson
@@ -24,6 +24,16 @@ from radixkv.engine.cuda import has_gpu
 
 # SGLang's resolved arguments, by field name.
 Arguments = Mapping[str, object]
+
+
+class Runner(Protocol):
+    """The part of SGLang's `ModelRunner` that the digests read."""
+
+    model: torch.nn.Module
+    model_config: Any
+    server_args: msgspec.Struct  # as the operator gave them
+    kv_cache_dtype: torch.dtype
+
 
 _SLICE_BYTES = 64 << 20
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -82,7 +92,7 @@ _HIDING_FLAGS = {
 }
 
 
-def model(runner: Any, flags: Arguments, tokenizer: Any) -> bytes:
+def model(runner: Runner, flags: Arguments, tokenizer: object) -> bytes:
     """The digest of one rank's share of the model, with the settings that it runs under."""
     scales = flags.get("quantization_param_path")
     facts = _description(runner) | {
@@ -99,7 +109,7 @@ def model(runner: Any, flags: Arguments, tokenizer: Any) -> bytes:
     )
 
 
-def draft(runner: Any, flags: Arguments) -> bytes:
+def draft(runner: Runner, flags: Arguments) -> bytes:
     """The digest of one rank's share of a draft model, with the flags that shape the draft's KV."""
     chosen = {
         name: value
@@ -109,7 +119,7 @@ def draft(runner: Any, flags: Arguments) -> bytes:
     return digest(_json(_description(runner) | {"flags": chosen}), _tensors(runner.model.named_parameters()))
 
 
-def hidden_weights(runner: Any, flags: Arguments) -> str | None:
+def hidden_weights(runner: Runner, flags: Arguments) -> str | None:
     """Why the digest cannot see some of the weights, or None if it sees them all.
 
     Two models could then have one digest, so their blocks must not outlive the process.
@@ -135,7 +145,7 @@ def release(model: bytes | str, cache: KvCache) -> str:
     return digest(model, cache.model_dump_json(include=shared), nvme).hex()[:12]
 
 
-def _description(runner: Any) -> dict[str, object]:
+def _description(runner: Runner) -> dict[str, object]:
     config = runner.model_config.hf_config.to_dict()
     config.pop("_name_or_path", None)  # a model that was moved is the same model
     # Dynamic RoPE scaling depends on the context length.
