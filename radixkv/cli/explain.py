@@ -2,16 +2,17 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import click
 
 from radixkv.cli._terminal import BadInput, console, echo_json, progress_bar, say, table
 from radixkv.config.geometry import DEFAULT_BLOCK_TOKENS
+from radixkv.config.json_types import JsonObject
 from radixkv.explain.diff import Change
 from radixkv.explain.log import LogExplainer
 from radixkv.explain.pair import CAUSES, explain_pair
-from radixkv.traces.lines import TraceError, at_line, read_lines, read_object
+from radixkv.traces.lines import TraceError, read_object, scan_lines
+from radixkv.traces.log_reader import UNREADABLE, LogReader
 from radixkv.traces.request_log import LoggedRequest, parse_request
 from radixkv.traces.request_tokens import EstimatingTokenizer, ModelTokenizer, Tokenizer
 
@@ -50,6 +51,8 @@ def command(first: Path, second: Path | None, model: str | None, block_tokens: i
         echo_json(report | {"estimated": not model})
         return
     (_print_pair if second else _print_log)(report)
+    for note in report.get("notes", ()):
+        say("", f"Note: {note}")
     if not model:
         say("", "Tokens are estimated at 4 bytes each; give --model to count them with its template.")
 
@@ -76,7 +79,7 @@ def _describe(change: Change) -> dict[str, str]:
 
 def _pair_report(
     earlier: LoggedRequest, later: LoggedRequest, tokenizer: Tokenizer, block_tokens: int
-) -> dict[str, Any]:
+) -> JsonObject:
     found, shared_tokens = explain_pair(earlier, later, tokenizer, block_tokens)
     return {
         "cause": found.cause,
@@ -90,17 +93,21 @@ def _pair_report(
     }
 
 
-def _log_report(path: Path, tokenizer: Tokenizer, block_tokens: int) -> dict[str, Any]:
-    explainer = LogExplainer(tokenizer, block_tokens)
+def _log_report(path: Path, tokenizer: Tokenizer, block_tokens: int) -> JsonObject:
+    explainer, log = LogExplainer(tokenizer, block_tokens), LogReader(path, prefer_text=True)
     with progress_bar("Comparing") as progress:
-        for number, record in read_lines(path, progress):
-            with at_line(path, number):
-                explainer.add(number, parse_request(record))
-    result = explainer.result()
+        for number, request in log.requests(scan_lines(path, progress)):
+            try:
+                explainer.add(number, request)
+            except ValueError as error:
+                log.skipped.add(number, UNREADABLE, error)
+    result, notes = explainer.result(), log.skipped.notes()
     if result.requests < 2:
-        raise TraceError(f"{path} holds fewer than two requests; give a log, or two files")
+        raise TraceError(
+            " ".join([f"{path} holds fewer than two requests; give a log, or two files.", *notes])
+        )
     findings = [asdict(found) | {"example": _describe(found.example)} for found in result.findings]
-    return asdict(result) | {"findings": findings}
+    return asdict(result) | {"findings": findings, "skipped_lines": log.skipped.lines, "notes": notes}
 
 
 def _print_change(heading: str, change: dict[str, str]) -> None:
@@ -110,7 +117,7 @@ def _print_change(heading: str, change: dict[str, str]) -> None:
     say(f"  {change['advice']}")
 
 
-def _print_pair(report: dict[str, Any]) -> None:
+def _print_pair(report: JsonObject) -> None:
     if report["shared_tokens"] == report["prompt_tokens"]:
         say(f"All {report['prompt_tokens']:,} tokens of the later request match the earlier one.")
         return
@@ -128,7 +135,7 @@ def _print_pair(report: dict[str, Any]) -> None:
         say("", f"--json lists {len(report['changes']) - _SHOWN_CHANGES} more.")
 
 
-def _print_log(report: dict[str, Any]) -> None:
+def _print_log(report: JsonObject) -> None:
     total = max(report["prompt_tokens"], 1)
     say(
         f"{report['requests']:,} requests, {report['prompt_tokens']:,} prompt tokens. "

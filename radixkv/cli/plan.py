@@ -5,39 +5,81 @@ import math
 import os
 import re
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any
 
 import click
 import msgspec
+from click.decorators import FC
 from pydantic import ValidationError
 
 from radixkv.cli._server import Server
 from radixkv.cli._terminal import BadInput, console, echo_json, plain, progress_bar, say, table
-from radixkv.cli.simulate import block_tokens_option, load_trace
+from radixkv.cli.simulate import block_tokens_option, load_trace, time_unit_option
 from radixkv.config import Size
 from radixkv.core.model_shape import layout_of
-from radixkv.plan import report, report_text
-from radixkv.plan.model_config import read_model_config
+from radixkv.plan import report, report_text, stage
+from radixkv.plan.model_config import is_same_model, read_model_config
 from radixkv.plan.options import Assumptions
 from radixkv.plan.sizing import Plan, at_rate, make_plan
+from radixkv.shadow.points import memory_bytes_per_token
+from radixkv.stage.relay import REPLICA_HEADER
+from radixkv.traces.engine import EngineProfile
 from radixkv.traces.lines import parse_lines
-from radixkv.traces.reader import Trace, parse_trace
+from radixkv.traces.reader import parse_trace
+from radixkv.traces.request import Trace
 
 _GPU_SIZE = "48GiB"
 _PREFILL_TOKENS_PER_S = 15_000
 _OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
 
 
-class _Engine(msgspec.Struct):
-    """What is known of a replica: all of it from a running server, the first three from a model's config."""
+@dataclass(frozen=True)
+class _Given:
+    """The command's options."""
 
-    model: str
-    bytes_per_token: Annotated[int, msgspec.Meta(gt=0)]
-    tp_size: int = 1
-    gpu_tokens: int | None = None
-    prefill_tokens_per_s: float | None = None
+    model: str | None
+    dtype: str
+    kv_cache_dtype: str
+    tp_size: int
+    gpu_size: Size | None
+    max_host_memory: Size | None
+    max_nvme: Size | None
+    prefill_tokens_per_s: float | None
+    host_memory_speed: Size
+    nvme_speed: Size
+    drive_writes_per_day: float
+    gpu_hour_price: float
+    host_memory_price: float
+    nvme_price: float
+    requests_per_s: float | None
+    block_tokens: int | None
+    time_unit: str | None
+    jobs: int | None
+
+    @property
+    def has_engine_flags(self) -> bool:
+        return (self.dtype.lower(), self.kv_cache_dtype.lower(), self.tp_size) != ("auto", "auto", 1)
+
+
+@dataclass(frozen=True)
+class _Recording:
+    """The traffic to plan for: a trace for each replica that served any."""
+
+    traces: list[Trace]
+    engine: EngineProfile | None  # of the replicas that served it
+    replicas: int = 1
+
+
+class _Replica(Server):
+    """One replica, reached through its router."""
+
+    def __init__(self, router: Server, name: str) -> None:
+        super().__init__(str(router))
+        self._name = name
+
+    def headers(self) -> dict[str, str]:
+        return super().headers() | {REPLICA_HEADER: self._name}
 
 
 def _size(text: str) -> Size:
@@ -47,7 +89,7 @@ def _size(text: str) -> Size:
         raise click.BadParameter(str(invalid.errors()[0]["ctx"]["error"])) from None
 
 
-def _size_option(name: str, default: str | None, text: str) -> Callable[..., Any]:
+def _size_option(name: str, default: str | None, text: str) -> Callable[[FC], FC]:
     def parse(_context: click.Context, _option: click.Parameter, value: str | None) -> Size | None:
         if value is not None and re.fullmatch(r"\s*0+\s*[a-zA-Z/]*\s*", value):
             if not name.startswith("--max-"):
@@ -58,7 +100,7 @@ def _size_option(name: str, default: str | None, text: str) -> Callable[..., Any
     return click.option(name, default=default, show_default=True, callback=parse, metavar="SIZE", help=text)
 
 
-def _number_option(name: str, default: float | None, text: str, *, least: float = 1e-6) -> Callable[..., Any]:
+def _number_option(name: str, default: float | None, text: str, *, least: float = 1e-6) -> Callable[[FC], FC]:
     def check(_context: click.Context, _option: click.Parameter, value: float | None) -> float | None:
         if value is not None and (math.isnan(value) or not least <= value <= 1e9):
             raise click.BadParameter(f"{value:g} is not between {least:g} and 1e9")
@@ -71,7 +113,9 @@ def _number_option(name: str, default: float | None, text: str, *, least: float 
 
 @click.command("plan")
 @click.argument("source", metavar="TRACE | URL")
-@click.option("--model", help="Hub name, folder or config.json. Needed with a trace.")
+@click.option(
+    "--model", help="Hub name, folder or config.json. Needed unless a radixkv server recorded the trace."
+)
 @click.option("--dtype", default="auto", show_default=True, help="As SGLang's flag; auto is 16 bits.")
 @click.option("--kv-cache-dtype", default="auto", show_default=True, help="As SGLang's flag, e.g. fp8_e4m3.")
 @click.option(
@@ -93,34 +137,31 @@ def _number_option(name: str, default: float | None, text: str, *, least: float 
 @_number_option("--nvme-price", 0.05, "Of a GiB for a month.", least=0)
 @_number_option("--requests-per-s", None, "Replay at this mean rate.  [default: the trace's own]")
 @block_tokens_option
+@time_unit_option
 @click.option(
     "--jobs", type=click.IntRange(1, 64), metavar="N", help="Processes.  [default: the CPUs, up to 8]"
 )
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @click.option("--html", type=_OUTPUT, help="Also write a self-contained page with the curves.")
 @click.option("--svg", type=_OUTPUT, help="Also write the hit-rate plot alone.")
-def command(source: str, as_json: bool, html: Path | None, svg: Path | None, **given: Any) -> None:
+def command(source: str, as_json: bool, html: Path | None, svg: Path | None, **options: object) -> None:
     """Simulate each tier at several sizes, and print the kv-cache block that saves the most.
 
-    Give a trace and --model, or the URL of a server in shadow or prod mode (its API key, if any, goes in
+    Give a trace, or the URL of a router or of a server in shadow or prod mode (its API key, if any, goes in
     RADIXKV_API_KEY). Default speeds and prices are round guesses: replace them with your own.
     """
+    given = msgspec.convert(options, _Given)
     for path in filter(None, (html, svg)):
         if not os.access(path.parent, os.W_OK):
             raise BadInput(f"cannot write {path}: its folder is missing or read-only")
     try:
         if not os.path.exists(source) and re.match(r"https?://|[\w.-]+:\d+(/|$)", source, re.IGNORECASE):
             server = Server(source)
-            source, (trace, engine) = str(server), _from_server(server, given)
+            source, recording = str(server), _from_server(server, given)
         else:
-            engine = _from_model(given)
-            trace = load_trace(Path(source), given["block_tokens"], given["model"])
-            source = Path(source).name
-        if given["requests_per_s"]:
-            trace = at_rate(trace, given["requests_per_s"])
-        jobs = given["jobs"] or min(len(os.sched_getaffinity(0)), 8)
-        with progress_bar("Simulating") as progress:
-            plan = make_plan(trace, _assumptions(engine, given), jobs, progress)
+            trace = load_trace(Path(source), given.block_tokens, given.model, given.time_unit)
+            source, recording = Path(source).name, _Recording([trace], trace.engine)
+        plan = _plan(recording, given)
         if html:
             html.write_text(report.html(plan, source), encoding="utf-8")
         if svg:
@@ -134,58 +175,94 @@ def command(source: str, as_json: bool, html: Path | None, svg: Path | None, **g
         _print(plan)
 
 
-def _from_model(given: dict[str, Any]) -> _Engine:
-    if not given["model"]:
-        raise BadInput("a trace needs --model: a hub name, a folder or a config.json")
-    config = read_model_config(given["model"])
-    layout = layout_of(config, dtype=given["dtype"], kv_dtype=given["kv_cache_dtype"], ranks=given["tp_size"])
-    return _Engine(given["model"], layout.token_bytes, given["tp_size"])
+def _plan(recording: _Recording, given: _Given) -> Plan:
+    engine = _engine(recording.engine, given)
+    traces = at_rate(recording.traces, given.requests_per_s) if given.requests_per_s else recording.traces
+    jobs = given.jobs or min(len(os.sched_getaffinity(0)), 8)
+    assumed = _assumptions(engine, recording, given)
+    with progress_bar("Simulating") as progress:
+        return make_plan(traces, engine.layout(traces[0].block_tokens), assumed, jobs, progress)
 
 
-def _from_server(server: Server, given: dict[str, Any]) -> tuple[Trace, _Engine]:
-    """With --model, the server gives only its traffic: the plan is then for that other model."""
-    if not given["model"] and (given["dtype"], given["kv_cache_dtype"], given["tp_size"]) != (
-        "auto",
-        "auto",
-        1,
+def _engine(recorded: EngineProfile | None, given: _Given) -> EngineProfile:
+    """The engine to plan for. If --model names another than the recorded one, only the traffic is kept."""
+    if not given.model:
+        if recorded is None:
+            raise BadInput("this traffic needs --model: a hub name, a folder or a config.json")
+        if given.has_engine_flags:
+            raise BadInput(
+                "--dtype, --kv-cache-dtype and --tp-size need --model; without it they are the server's"
+            )
+        return recorded
+    if recorded and not given.has_engine_flags and is_same_model(given.model, recorded.model):
+        return recorded
+    config = read_model_config(given.model)
+    layout = layout_of(config, dtype=given.dtype, kv_dtype=given.kv_cache_dtype, ranks=given.tp_size)
+    if (
+        recorded
+        and (recorded.bytes_per_token, recorded.tp_size) == (layout.token_bytes, given.tp_size)
+        and bool(recorded.parts) == bool(layout.point_bytes)
     ):
-        raise BadInput(
-            "--dtype, --kv-cache-dtype and --tp-size need --model; without it they are the server's"
-        )
+        return recorded
+    return EngineProfile.of(given.model, layout, tp_size=given.tp_size)
+
+
+def _from_server(server: Server, given: _Given) -> _Recording:
     stats = server.stats()
     if not stats.get("requests"):
         raise BadInput(f"{server} has recorded no requests; it must serve some in shadow or prod mode first")
+    replicas, notes = stage.recording_replicas(stats)
+    described = [replica.engine for replica in replicas.values()] or [stats.get("engine")]
     try:
-        engine = _from_model(given) if given["model"] else msgspec.convert(stats.get("engine"), _Engine)
+        engine = stage.common_engine(msgspec.convert(described, list[EngineProfile]))
     except msgspec.ValidationError as error:
-        raise BadInput(f"{server} does not describe its engine ({error}); give --model") from None
+        if not given.model:
+            raise BadInput(f"{server} does not describe its engine ({error}); give --model") from None
+        engine = None
+    busy: list[Server] = [_Replica(server, name) for name, replica in replicas.items() if replica.requests]
+    first, *others = (_fetch_trace(source, given) for source in busy or [server])
+    return _Recording([replace(first, notes=(*notes, *first.notes)), *others], engine, max(len(replicas), 1))
+
+
+def _fetch_trace(server: Server, given: _Given) -> Trace:
     name = f"{server}/radixkv/trace"
     text = io.TextIOWrapper(io.BytesIO(server.get("/radixkv/trace")), encoding="utf-8")
-    return parse_trace(parse_lines(text, name), name, block_tokens=given["block_tokens"]), engine
+    return parse_trace(
+        parse_lines(text, name), name, block_tokens=given.block_tokens, time_unit=given.time_unit
+    )
 
 
-def _assumptions(engine: _Engine, given: dict[str, Any]) -> Assumptions:
-    token_bytes = engine.bytes_per_token
-    gpu = given["gpu_size"] or (Size(amount=engine.gpu_tokens, unit="tokens") if engine.gpu_tokens else None)
-    limits = given["max_host_memory"], given["max_nvme"]
-    most_host, most_nvme = (size.bytes(token_bytes) if size else 0 for size in limits)
+def _assumptions(engine: EngineProfile, recording: _Recording, given: _Given) -> Assumptions:
+    """Data-parallel groups are planned as one cache, of the size of all their pools."""
+    layout = engine.layout(engine.block_size)
+    token_bytes, memory_token_bytes = layout.token_bytes, memory_bytes_per_token(layout)
+    own_bytes = (engine.gpu_tokens or 0) * engine.groups * memory_token_bytes
+    gpu_bytes = given.gpu_size.bytes(memory_token_bytes) if given.gpu_size else own_bytes
+    if recording.engine and recording.engine.gpu_tokens:
+        as_recorded = engine is recording.engine and abs(gpu_bytes - own_bytes) <= own_bytes / 100
+    else:
+        as_recorded = bool(gpu_bytes)
     return Assumptions(
         model=engine.model,
         bytes_per_token=token_bytes,
+        bytes_per_resume_point=layout.point_bytes,
+        memory_bytes_per_token=memory_token_bytes,
+        replicas=recording.replicas,
         gpus=engine.tp_size,
-        gpu_bytes=(gpu or _size(_GPU_SIZE)).bytes(token_bytes),
-        gpu_size_known=gpu is not None,
-        max_host_memory_bytes=most_host,
-        max_nvme_bytes=most_nvme,
-        prefill_tokens_per_s=given["prefill_tokens_per_s"]
+        gpu_bytes=gpu_bytes or _size(_GPU_SIZE).amount,
+        gpu_size_known=bool(gpu_bytes) and engine.groups == 1,
+        gpu_size_as_recorded=as_recorded,
+        max_host_memory_bytes=given.max_host_memory.bytes(memory_token_bytes) if given.max_host_memory else 0,
+        max_nvme_bytes=given.max_nvme.bytes(token_bytes) if given.max_nvme else 0,
+        prefill_tokens_per_s=given.prefill_tokens_per_s
         or engine.prefill_tokens_per_s
         or _PREFILL_TOKENS_PER_S,
-        host_memory_bytes_per_s=given["host_memory_speed"].bytes(token_bytes),
-        nvme_bytes_per_s=given["nvme_speed"].bytes(token_bytes),
-        drive_writes_per_day=given["drive_writes_per_day"],
-        gpu_hour_price=given["gpu_hour_price"],
-        host_memory_gib_month_price=given["host_memory_price"],
-        nvme_gib_month_price=given["nvme_price"],
+        host_memory_bytes_per_s=given.host_memory_speed.bytes(token_bytes),
+        nvme_bytes_per_s=given.nvme_speed.bytes(token_bytes),
+        drive_writes_per_day=given.drive_writes_per_day,
+        gpu_hour_price=given.gpu_hour_price,
+        host_memory_gib_month_price=given.host_memory_price,
+        nvme_gib_month_price=given.nvme_price,
     )
 
 

@@ -5,9 +5,17 @@ from pathlib import Path
 
 import click
 
-from radixkv.cli._terminal import BadInput, console, echo_json, plain, progress_bar, table
-from radixkv.shadow.simulator import POLICIES, simulate
-from radixkv.traces.reader import Trace, TraceError, TraceRequest, read_trace
+from radixkv.cli._terminal import BadInput, console, echo_json, plain, progress_bar, say, table
+from radixkv.config.size import format_bytes
+from radixkv.core.layout import KvLayout
+from radixkv.core.model_shape import layout_of
+from radixkv.plan.model_config import is_same_model, read_model_config
+from radixkv.shadow.simulator import POLICIES, POLICIES_WITH_POINTS, simulate
+from radixkv.traces.engine import EngineProfile
+from radixkv.traces.lines import TraceError
+from radixkv.traces.mooncake import TIME_UNITS
+from radixkv.traces.reader import read_trace
+from radixkv.traces.request import Trace, TraceRequest
 
 _BLOCKS = click.IntRange(1, 1 << 40)
 
@@ -15,14 +23,21 @@ block_tokens_option = click.option(
     "--block-tokens",
     type=click.IntRange(1, 1 << 20),
     metavar="N",
-    help="Tokens in a block.  [default: 512 for Mooncake's format, 16 for a request log, else as recorded]",
+    help="Tokens in a block.  [default: 16 for a request log, else as the trace shows]",
+)
+time_unit_option = click.option(
+    "--time-unit",
+    type=click.Choice(list(TIME_UNITS), case_sensitive=False),
+    help="What the timestamps count in a trace with hash_ids.  [default: as its format has it]",
 )
 
 
-def load_trace(path: Path, block_tokens: int | None, model: str | None) -> Trace:
+def load_trace(path: Path, block_tokens: int | None, model: str | None, time_unit: str | None) -> Trace:
     try:
         with progress_bar("Reading") as progress:
-            return read_trace(path, block_tokens=block_tokens, model=model, progress=progress)
+            return read_trace(
+                path, block_tokens=block_tokens, model=model, progress=progress, time_unit=time_unit
+            )
     except TraceError as error:
         raise BadInput(error) from None
 
@@ -42,7 +57,8 @@ def load_trace(path: Path, block_tokens: int | None, model: str | None) -> Trace
     "--policy", type=click.Choice(POLICIES, case_sensitive=False), default="lru-frequency", show_default=True
 )
 @block_tokens_option
-@click.option("--model", help="Hub name or folder whose tokenizer and template read a request log.")
+@time_unit_option
+@click.option("--model", help="Hub name or folder. It gives the resume points, and a request log's tokens.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def command(
     trace_path: Path,
@@ -52,6 +68,7 @@ def command(
     drive_writes_per_day: float | None,
     policy: str,
     block_tokens: int | None,
+    time_unit: str | None,
     model: str | None,
     as_json: bool,
 ) -> None:
@@ -65,11 +82,15 @@ def command(
         raise BadInput("--drive-writes-per-day needs --nvme-blocks")
     sizes = {"gpu": capacity_blocks, "host-memory": host_memory_blocks, "nvme": nvme_blocks}
     capacities = {name: blocks for name, blocks in sizes.items() if blocks}
-    trace = load_trace(trace_path, block_tokens, model)
+    trace = load_trace(trace_path, block_tokens, model, time_unit)
+    layout, notes = _layout(trace, model, policy)
+    notes = [*trace.notes, *notes]
     try:
         with progress_bar("Simulating") as progress:
             requests = _reporting(trace, progress)
-            result = simulate(requests, capacities, policy, drive_writes_per_day=drive_writes_per_day)
+            result = simulate(
+                requests, capacities, policy, drive_writes_per_day=drive_writes_per_day, layout=layout
+            )
     except ValueError as error:
         raise BadInput(error) from None
     tiers = {
@@ -92,6 +113,11 @@ def command(
                 "hit_blocks": sum(result.hit_blocks.values()),
                 "duration_s": result.duration_s,
                 "tiers": tiers,
+                "bytes_per_token": layout and layout.token_bytes,
+                "bytes_per_resume_point": layout and layout.point_bytes,
+                "no_resume_point_blocks": result.no_resume_point_blocks,
+                "skipped_lines": trace.skipped_lines,
+                "notes": notes,
             }
         )
         return
@@ -106,6 +132,29 @@ def command(
         table(("Tier", "Capacity", "Hit ratio", "Hit blocks", "Written blocks"), rows),
         sep="\n",
     )
+    if layout and layout.point_bytes:
+        say(
+            "",
+            f"A token takes {layout.token_bytes:,} bytes and a resume point "
+            f"{format_bytes(layout.point_bytes)}. "
+            f"{result.no_resume_point_blocks:,} cached blocks were of no use for want of one.",
+        )
+    for note in notes:
+        say("", f"Note: {note}")
+
+
+def _layout(trace: Trace, model: str | None, policy: str) -> tuple[KvLayout | None, list[str]]:
+    """The layout of the named model, or else of the recorded one. A note says why there is none."""
+    engine, assumed = trace.engine, "Every cached block is taken to be usable"
+    if model and not (engine and is_same_model(model, engine.model)):
+        try:
+            engine = EngineProfile.of(model, layout_of(read_model_config(model)))
+        except ValueError as error:  # a folder may hold only a tokenizer
+            return None, [f"{assumed}, since {error}."]
+    layout = engine.layout(trace.block_tokens) if engine else None
+    if layout and layout.point_bytes and policy not in POLICIES_WITH_POINTS:
+        return None, [f"{assumed}: the model's resume points are not simulated under {policy}."]
+    return layout, []
 
 
 def _reporting(trace: Trace, progress: Callable[[float], None]) -> Iterator[TraceRequest]:

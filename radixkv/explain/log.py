@@ -72,7 +72,8 @@ class LogExplainer:
             found = diagnose(
                 seen.request, request, alignment, prompt, matched, self._tokenizer, self._block_tokens
             )
-            if found.avoidable_tokens >= self._block_tokens:
+            # Trimmed history leaves little that was sent before, and is still worth naming.
+            if found.avoidable_tokens >= self._block_tokens or found.cause == "dropped_turns":
                 self._count(found, line, seen.line)
         self._remember(_Seen(line, request, len(prompt) + len(reply), ids + phrases))
 
@@ -81,7 +82,7 @@ class LogExplainer:
         return self._totals
 
     def _candidates(self, matched_ids: list[int], phrases: list[int]) -> list[_Seen]:
-        """The longest prefix, the deepest phrase in common (a conversation's last turn), the most phrases."""
+        """The earlier requests that share the longest prefix, or the last or most phrases."""
         owners = [self._latest[phrase] for phrase in phrases if phrase in self._latest]
         prefix = [self._latest[block] for block in matched_ids[-1:]]
         return list(
@@ -94,7 +95,7 @@ class LogExplainer:
         total.requests += 1
         total.avoidable_tokens += tokens
         self._totals.avoidable_tokens += tokens
-        if tokens > total.example_tokens:
+        if tokens > total.example_tokens or total.requests == 1:
             total.line, total.earlier_line, total.example_tokens, total.example = (
                 line,
                 earlier_line,
@@ -123,5 +124,7 @@ def _phrases(request: LoggedRequest) -> Iterator[int]:
     seed = namespace_hash(request)
     texts: Iterable[str] = [*map(repr, request.tools), *(turn["content"] for turn in turns(request))]
     for text in texts:
+        if text:
+            yield xxhash.xxh3_64_intdigest(text.encode(), seed)
         for phrase in _PHRASE.findall(text):
             yield xxhash.xxh3_64_intdigest(phrase.encode(), seed)

@@ -25,9 +25,18 @@ CAUSES = {
     "dropped_turns": ("dropped earlier turns", "Trim history seldom and by a lot, not a turn at a time."),
     "inserted_turns": ("a message inserted among earlier ones", "Add new messages at the end."),
     "reordered_turns": ("reordered messages", "Keep messages in the order in which they were first sent."),
+    "dropped_reasoning": (
+        "reasoning that the template drops once the user speaks again",
+        "Turn on the template's option to keep reasoning, if it has one, or do not send reasoning back.",
+    ),
+    "template_rewrite": (
+        "a template that rewrites earlier messages as the chat grows",
+        "The client only appended. Use a template that prints a message the same way wherever it stands.",
+    ),
     "template_options": ("changed template options", "Keep chat_template_kwargs fixed in a conversation."),
     "namespace": ("another salt or adapter", "Such requests are kept apart on purpose, and share nothing."),
 }
+_SHOWN_CHARS = 200
 
 
 @dataclass(frozen=True)
@@ -46,7 +55,7 @@ class Explanation:
 def explain_pair(
     earlier: LoggedRequest, later: LoggedRequest, tokenizer: Tokenizer, block_tokens: int
 ) -> tuple[Explanation, int]:
-    """Also returns the index of the first token that the earlier request and its reply do not supply."""
+    """Explains the later request, and counts the leading tokens that it shares with the earlier one."""
     prompt, reply = tokenizer.tokens(earlier)
     tokens, _ = tokenizer.tokens(later)
     shared = common_prefix(prompt + reply, tokens) if earlier.namespace == later.namespace else 0
@@ -66,6 +75,10 @@ def diagnose(
     changes = _in_prompt_order(earlier, later, alignment.changes, tokenizer)
     index, chars = alignment.end
     new_from = f"messages[{index + (chars is None)}]" if later.messages else "that point of the prompt"
+    if not changes and (rewrite := _template_rewrite(earlier, later, tokenizer)):
+        change, old_text = rewrite
+        reach = common_prefix(tokenizer.encode(old_text), tokens) // block_tokens * block_tokens
+        return Explanation(len(tokens), matched_tokens, max(reach - matched_tokens, 0), [change], new_from)
     if not changes or isinstance(later.prompt, list):
         return Explanation(len(tokens), matched_tokens, 0, changes, new_from)
     old_part, _ = tokenizer.tokens(truncated(later, alignment.end))
@@ -75,10 +88,31 @@ def diagnose(
     return Explanation(len(tokens), matched_tokens, max(reach - matched_tokens - fresh, 0), changes, new_from)
 
 
+def _template_rewrite(
+    earlier: LoggedRequest, later: LoggedRequest, tokenizer: Tokenizer
+) -> tuple[Change, str] | None:
+    """Finds a change that only the template made. Also returns the text before the new messages."""
+    count = len(earlier.messages)
+    if not 0 < count < len(later.messages) or later.messages[:count] != earlier.messages:
+        return None
+    was, now = tokenizer.render(earlier, earlier.messages), tokenizer.render(later, later.messages)
+    at = common_prefix(was, now)
+    # The prompt for a reply may rightly differ from the opening of the reply as it is sent back.
+    if at >= common_prefix(was, tokenizer.render(earlier, earlier.messages, for_reply=False)):
+        return None
+    first_new, *rest = later.messages[count:]
+    marked = [*earlier.messages, first_new | {"content": "\N{SECTION SIGN}" + first_new["content"]}, *rest]
+    old_text = now[: common_prefix(tokenizer.render(later, marked), now)]
+    before, after = was[at : at + _SHOWN_CHARS], now[at : at + _SHOWN_CHARS]
+    has_reasoning = any(m.get("reasoning_content") or "</think>" in m["content"] for m in earlier.messages)
+    cause = "dropped_reasoning" if has_reasoning and len(old_text) < len(was) else "template_rewrite"
+    return Change(cause, f"the rendered prompt, character {at}", before, after), old_text
+
+
 def _in_prompt_order(
     earlier: LoggedRequest, later: LoggedRequest, in_messages: list[Change], tokenizer: Tokenizer
 ) -> list[Change]:
-    """Templates put tools before or after the system prompt, or leave them out, so the template is asked."""
+    """Sorts all changes by their place in the rendered prompt, since templates differ in where tools go."""
     first = [change] if (change := settings_change("namespace", earlier.namespace, later.namespace)) else []
     outside = [
         (tools_change(earlier.tools, later.tools), replace(later, tools=earlier.tools)),

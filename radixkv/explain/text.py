@@ -25,6 +25,7 @@ _VOLATILE = {
     "timestamp": re.compile(rf"(?<![\w-]){_TIME_PART}(?:(?:t|,? |,? at ){_TIME_PART})*", re.IGNORECASE),
     "id": re.compile(r"(?a)(?<![\w-])(?=[\w-]*\d)[\w-]{6,}|(?i:(?<=id[:=])|(?<=id[:=] ))[\w-]+"),
 }
+VOLATILE_KINDS = tuple(_VOLATILE)
 
 
 class Edit(NamedTuple):

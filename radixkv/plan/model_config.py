@@ -7,6 +7,13 @@ from radixkv.config.json_types import JsonObject
 from radixkv.core.model_shape import CONFIG_FILE, QUANTIZATION_FILE, read_config
 
 
+def is_same_model(first: str, second: str) -> bool:
+    """Whether two names, as people type them, stand for one folder or one model on the hub."""
+    paths = [Path(name.strip()).expanduser() for name in (first, second)]
+    folders = [(path.parent if path.name == CONFIG_FILE else path).resolve() for path in paths]
+    return folders[0] == folders[1] or first.strip().casefold() == second.strip().casefold()
+
+
 def read_model_config(model: str) -> JsonObject:
     """Raises ValueError. From the hub it fetches the config and its quantization file, and no weights."""
     path = Path(model).expanduser()

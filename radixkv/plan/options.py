@@ -1,12 +1,15 @@
 """One choice of tier sizes: how to simulate it, and what it is worth."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from radixkv.config.geometry import STAGING_RATIO
+from radixkv.core.layout import KvLayout
 from radixkv.plan.sweep import Run, count_reuse
+from radixkv.shadow.points import points_per_token
 from radixkv.shadow.simulator import Result
-from radixkv.traces.reader import Trace
+from radixkv.traces.request import Trace
 
 GIB = 1 << 30
 DAY_S = 86_400
@@ -18,10 +21,14 @@ class Assumptions:
     """Everything that a plan rests on besides the trace. Sizes and speeds are a whole replica's."""
 
     model: str
-    bytes_per_token: int
+    bytes_per_token: int  # what each further token costs
+    bytes_per_resume_point: int  # 0 if the model can continue from any block
+    memory_bytes_per_token: int  # in the GPU and host memory, with the token's share of resume points
+    replicas: int
     gpus: int
     gpu_bytes: int
     gpu_size_known: bool  # given, or read from the server
+    gpu_size_as_recorded: bool  # the trace's server had this pool, as far as is known
     max_host_memory_bytes: int
     max_nvme_bytes: int
     prefill_tokens_per_s: float
@@ -31,6 +38,10 @@ class Assumptions:
     gpu_hour_price: float
     host_memory_gib_month_price: float
     nvme_gib_month_price: float
+
+    @property
+    def gpu_tokens(self) -> int:
+        return self.gpu_bytes // self.memory_bytes_per_token
 
 
 class Sizes(NamedTuple):
@@ -59,38 +70,58 @@ class Option:
     tier_hit_rates: dict[str, float]
     prefill_hours_saved_per_day: float  # over today, less the time spent restoring
     saved_per_month: float
-    cost_per_month: float  # of the lower tiers
+    cost_per_month: float  # of the lower tiers; this and the savings count all replicas
     net_per_month: float
-    nvme_bytes_written_per_day: float
+    nvme_bytes_written_per_day: float  # to one replica's drive
     drive_writes_per_day: float
 
 
-class Traffic:
-    """A trace's totals, under given assumptions."""
+def span_s(traces: list[Trace]) -> float:
+    """The time from the first arrival in any of the traces to the last."""
+    return max(t.requests[-1].time_s for t in traces) - min(t.requests[0].time_s for t in traces)
 
-    def __init__(self, trace: Trace, assumed: Assumptions) -> None:
-        self.assumed = assumed
-        self.block_bytes = assumed.bytes_per_token * trace.block_tokens
-        self.prompt_tokens = sum(request.input_tokens for request in trace)
-        self.duration_s = trace.requests[-1].time_s - trace.requests[0].time_s
+
+class Traffic:
+    """The totals of each replica's trace, under given assumptions. Every replica gets the same sizes."""
+
+    def __init__(self, traces: list[Trace], layout: KvLayout, assumed: Assumptions) -> None:
+        self.assumed, self.layout = assumed, layout
+        self.block_bytes = layout.block_bytes
+        self.memory_block_bytes = assumed.memory_bytes_per_token * layout.block_tokens
+        self.requests = [request for trace in traces for request in trace]
+        self.prompt_tokens = sum(request.input_tokens for request in self.requests)
+        self.duration_s = span_s(traces)
         # Mooncake's format rounds a prompt up to whole blocks, and the others round it down. With the larger
         # count as the whole, a rate is `simulate`'s for the first, and the server's for the others.
-        self._whole_blocks = max(sum(len(r.ids) for r in trace), self.prompt_tokens / trace.block_tokens)
-        self._distinct_blocks, repeated_blocks = count_reuse(trace)
-        self.distinct_bytes = self._distinct_blocks * self.block_bytes
-        self.best_hit_rate = repeated_blocks / self._whole_blocks
+        blocks = sum(len(request.ids) for request in self.requests)
+        self._whole_blocks = max(blocks, self.prompt_tokens / layout.block_tokens)
+        reuses = [count_reuse(trace) for trace in traces]
+        self.distinct_bytes = sum(reuse.distinct_blocks for reuse in reuses) * self.block_bytes
+        self.best_hit_rate = sum(reuse.repeated_blocks for reuse in reuses) / self._whole_blocks
+        # The most that one replica's tier could fill. A request leaves up to three resume points.
+        kv_blocks = max(reuse.distinct_blocks for reuse in reuses)
+        points = 3 * max(map(len, traces)) if layout.point_bytes else 0
+        self._most_disk_blocks = kv_blocks + points * layout.point_blocks
+        self._most_memory_blocks = max(
+            kv_blocks, points and math.ceil(points / points_per_token(layout) / layout.block_tokens)
+        )
+        self.useful_disk_bytes = self._most_disk_blocks * self.block_bytes
+        self.useful_memory_bytes = self._most_memory_blocks * self.memory_block_bytes
 
     def run(self, sizes: Sizes) -> Run:
-        """Room that the trace cannot fill is left out, so that equal cases are simulated once."""
+        """The simulation for these sizes. Room that no trace can fill is left out, to merge equal runs."""
         blocks = {
-            name: min(size // self.block_bytes, self._distinct_blocks) for name, size in sizes.tiers.items()
+            name: min(size // self.block_bytes, self._most_disk_blocks)
+            if name == "nvme"
+            else min(size // self.memory_block_bytes, self._most_memory_blocks)
+            for name, size in sizes.tiers.items()
         }
         if len(blocks) == 1:
             blocks["nvme"] = 0  # given a single tier, the simulator would let running requests take no room
         budget = None
         if sizes.nvme and sizes.write_budget:
             budget = self.assumed.drive_writes_per_day * sizes.nvme / self.block_bytes
-        return Run(tuple(blocks.items()), written_blocks_per_day=budget)
+        return Run(tuple(blocks.items()), self.layout, written_blocks_per_day=budget)
 
     def hit_rate(self, result: Result) -> float:
         return sum(result.hit_blocks.values()) / self._whole_blocks
@@ -101,7 +132,7 @@ class Traffic:
 
     def option(self, sizes: Sizes, result: Result, today_hit_rate: float) -> Option:
         rates = {name: result.hit_blocks[name] / self._whole_blocks for name in sizes.tiers}
-        written_bytes = result.written_blocks.get("nvme", 0) * self.block_bytes
+        written_bytes = result.written_blocks.get("nvme", 0) * self.block_bytes / self.assumed.replicas
         return self.priced(sizes, rates, today_hit_rate, written_bytes / self.duration_s * DAY_S)
 
     def priced(
@@ -119,8 +150,13 @@ class Traffic:
             hours -= self.hours_per_day(rates.get(name, 0), tokens_per_s)
         saved = hours / 24 * HOURS_PER_MONTH * assumed.gpus * assumed.gpu_hour_price
         cost = (
-            sizes.host_pool * assumed.host_memory_gib_month_price + sizes.nvme * assumed.nvme_gib_month_price
-        ) / GIB
+            (
+                sizes.host_pool * assumed.host_memory_gib_month_price
+                + sizes.nvme * assumed.nvme_gib_month_price
+            )
+            * assumed.replicas
+            / GIB
+        )
         return Option(
             size_bytes=sizes.tiers,
             hit_rate=hit_rate,

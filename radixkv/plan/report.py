@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import jinja2
 
@@ -26,6 +26,32 @@ _templates = jinja2.Environment(
 )
 
 
+class _Dot(NamedTuple):
+    x: float
+    y: float
+    tip: str
+
+
+class _Series(NamedTuple):
+    name: str
+    colour: str
+    dash: str
+    points: list[_Dot]
+
+
+class _Plot(NamedTuple):
+    """What report_plot.svg.j2 draws. Ticks and levels are a coordinate and a label."""
+
+    title: str
+    subtitle: str
+    frame: dict[str, int]
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
+    levels: list[tuple[float, str]]
+    series: list[_Series]
+    recommended: _Dot
+
+
 def svg(plan: Plan) -> str:
     return _templates.get_template("report_plot.svg.j2").render(plot=_hit_rate_plot(plan))
 
@@ -43,7 +69,7 @@ def html(plan: Plan, source: str) -> str:
     )
 
 
-def _hit_rate_plot(plan: Plan) -> dict[str, Any]:
+def _hit_rate_plot(plan: Plan) -> _Plot:
     levels = {"today": plan.today_hit_rate, "no eviction": plan.best_hit_rate}
     return _plot(
         plan,
@@ -72,7 +98,7 @@ def _plot(
     value: Callable[[Option], float],
     label: Callable[[float], str],
     levels: dict[str, float],
-) -> dict[str, Any]:
+) -> _Plot:
     options = [plan.recommended, *(option for curve in plan.curves.values() for option in curve)]
     powers = [math.log2(_size_bytes(option)) for option in options]
     first, last = math.floor(min(powers)), math.ceil(max(powers))
@@ -84,33 +110,29 @@ def _plot(
     def y(amount: float) -> float:
         return round(_BOTTOM - (amount - ticks[0]) / (ticks[-1] - ticks[0]) * (_BOTTOM - _TOP), 1)
 
-    def point(option: Option) -> dict[str, Any]:
+    def point(option: Option) -> _Dot:
         sizes = ", ".join(f"{name} {format_bytes(size)}" for name, size in option.size_bytes.items())
-        return {
-            "x": x(math.log2(_size_bytes(option))),
-            "y": y(value(option)),
-            "tip": f"{sizes}: {label(value(option))}",
-        }
+        return _Dot(x(math.log2(_size_bytes(option))), y(value(option)), f"{sizes}: {label(value(option))}")
 
-    return {
-        "title": f"{title}, by size of the lowest tier",
-        "subtitle": f"{plan.requests:,} requests, "
+    return _Plot(
+        title=f"{title}, by size of the lowest tier",
+        subtitle=f"{plan.requests:,} requests, "
         f"{format_bytes(plan.assumptions.bytes_per_token)} of KV a token, "
         f"{format_bytes(plan.assumptions.gpu_bytes)} GPU pool, "
         f"drive writes a day limited to {plan.assumptions.drive_writes_per_day:g}",
-        "frame": {"left": _LEFT, "right": _RIGHT, "top": _TOP, "bottom": _BOTTOM},
-        "x_ticks": [(x(p), format_bytes(2**p)) for p in range(first, last + 1, (last - first) // 11 + 1)],
-        "y_ticks": [(y(tick), label(tick)) for tick in ticks],
-        "levels": [(y(amount), f"{name}, {label(amount)}") for name, amount in levels.items()],
-        "series": [
-            {
-                "name": report_text.CURVE_NAMES[name],
-                "colour": _COLOURS[name],
-                "dash": "5 4" if name == "nvme-unlimited-writes" else "none",
-                "points": [point(option) for option in curve],
-            }
+        frame={"left": _LEFT, "right": _RIGHT, "top": _TOP, "bottom": _BOTTOM},
+        x_ticks=[(x(p), format_bytes(2**p)) for p in range(first, last + 1, (last - first) // 11 + 1)],
+        y_ticks=[(y(tick), label(tick)) for tick in ticks],
+        levels=[(y(amount), f"{name}, {label(amount)}") for name, amount in levels.items()],
+        series=[
+            _Series(
+                name=report_text.CURVE_NAMES[name],
+                colour=_COLOURS[name],
+                dash="5 4" if name == "nvme-unlimited-writes" else "none",
+                points=[point(option) for option in curve],
+            )
             for name, curve in plan.curves.items()
             if curve
         ],
-        "recommended": point(plan.recommended),
-    }
+        recommended=point(plan.recommended),
+    )

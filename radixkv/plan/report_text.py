@@ -33,7 +33,10 @@ def _span(seconds: float) -> str:
 
 def summary(plan: Plan) -> list[str]:
     source = "measured" if plan.today_measured else "simulated: LRU in the GPU pool alone"
+    replicas = plan.assumptions.replicas
+    stage = f"The stage has {replicas} replicas. Sizes are for each, and hours and money for all."
     return [
+        *([stage] if replicas > 1 else []),
         f"{plan.requests:,} requests over {_span(plan.duration_s)}: {plan.prompt_tokens:,} prompt tokens, "
         f"{format_bytes(plan.distinct_bytes)} of distinct KV.",
         f"Hit rate today: {plan.today_hit_rate:.1%} ({source}). With no eviction: {plan.best_hit_rate:.1%}.",
@@ -100,15 +103,25 @@ def recommendation(plan: Plan) -> list[str]:
 
 def cautions(plan: Plan) -> list[str]:
     assumed, best = plan.assumptions, plan.recommended
-    notes = []
-    if plan.distinct_bytes < 2 * max(best.size_bytes.values()):
+    notes = list(plan.trace_notes)
+    if plan.recorded and not plan.today_measured:
+        notes.append(
+            "Today's hit rate is simulated, since the GPU pool of the server that recorded the trace is not "
+            "this plan's, or is not known. Give that pool with --gpu-size to use the server's own hits."
+        )
+    if assumed.bytes_per_resume_point:
+        notes.append(
+            "This model can continue only from a resume point, so it reaches less than the rate with no "
+            "eviction. Sizes include the points, and memory is taken to be split as SGLang does by default."
+        )
+    if plan.distinct_bytes / assumed.replicas < 2 * max(best.size_bytes.values()):
         notes.append(
             "This trace is too short to fill the largest tier twice, so it cannot show reuse over longer "
             "gaps. A longer one may justify more room."
         )
     if plan.today_measured and best.hit_rate < plan.today_hit_rate:
         notes.append("The simulation starts empty, while the server had blocks from before the trace began.")
-    if plan.today_prefill_hours_per_day > 24:
+    if plan.today_prefill_hours_per_day > 24 * assumed.replicas:
         notes.append(
             f"Today's prefill would keep {plan.today_prefill_hours_per_day / 24:.1f} replicas busy. "
             "The plan treats all traffic as one cache, so its sizes are totals."
@@ -136,11 +149,12 @@ def cautions(plan: Plan) -> list[str]:
 def assumptions(plan: Plan) -> list[tuple[str, str, str]]:
     """What, its value, and the option that sets it."""
     assumed = plan.assumptions
-    gpu_tokens = assumed.gpu_bytes // assumed.bytes_per_token
+    point = ("Resume point", format_bytes(assumed.bytes_per_resume_point), "--model")
     return [
         ("KV per token", f"{assumed.bytes_per_token:,} bytes", "--model, --dtype, --kv-cache-dtype"),
+        *([point] if assumed.bytes_per_resume_point else []),
         ("GPUs in a replica", str(assumed.gpus), "--tp-size"),
-        ("GPU pool", f"{format_bytes(assumed.gpu_bytes)}, {gpu_tokens:,} tokens", "--gpu-size"),
+        ("GPU pool", f"{format_bytes(assumed.gpu_bytes)}, {assumed.gpu_tokens:,} tokens", "--gpu-size"),
         ("Most host memory", format_bytes(assumed.max_host_memory_bytes), "--max-host-memory"),
         ("Most NVMe", format_bytes(assumed.max_nvme_bytes), "--max-nvme"),
         ("Prefill speed", f"{assumed.prefill_tokens_per_s:,.0f} tokens/s", "--prefill-tokens-per-s"),
@@ -170,10 +184,10 @@ def _exact(size_bytes: int) -> str:
 def config_block(plan: Plan) -> str:
     sizes = plan.recommended.size_bytes
     lines = ["kv-cache:", "  mode: prod", f"  tiers: [{', '.join(sizes)}]"]
-    if plan.today_measured:  # recorded by a server, so this is that server's page size
+    if plan.recorded:
         lines.append(f"  block-size: {plan.block_tokens}")
     if plan.assumptions.gpu_size_known:
-        lines.append(f"  gpu: {{size: {sizes['gpu'] // plan.assumptions.bytes_per_token} tokens}}")
+        lines.append(f"  gpu: {{size: {plan.assumptions.gpu_tokens} tokens}}")
     else:
         lines.append(f"  # SGLang sizes the GPU pool; this plan assumed {format_bytes(sizes['gpu'])}.")
     if "host-memory" in sizes:

@@ -4,12 +4,13 @@ from dataclasses import dataclass, replace
 
 from radixkv.config.geometry import STAGING_RATIO
 from radixkv.config.size import format_bytes
-from radixkv.plan.options import DAY_S, Assumptions, Option, Sizes, Traffic
+from radixkv.core.layout import KvLayout
+from radixkv.plan.options import DAY_S, Assumptions, Option, Sizes, Traffic, span_s
 from radixkv.plan.sweep import sweep
 from radixkv.traces.lines import Progress
-from radixkv.traces.reader import Trace
+from radixkv.traces.request import Trace
 
-_POINTS = 6  # on a lower tier's curve
+_CURVE_SIZES = 6  # the most that are tried for a lower tier
 _FULL_RATE_MARGIN = 2  # a budget this far above the mean write rate also covers its bursts
 
 
@@ -36,32 +37,43 @@ class Plan:
     both_tiers: Option | None
     recommended: Option
     verdicts: dict[str, Verdict | None]  # None: no size within the limit is larger than the GPU pool
+    recorded: bool  # by a server, whose page size is then `block_tokens`
+    trace_notes: list[str]
+    skipped_lines: int
 
 
-def at_rate(trace: Trace, requests_per_s: float) -> Trace:
-    """The same requests, with the gaps between them scaled to give this mean rate."""
-    first_s = trace.requests[0].time_s
-    span_s = trace.requests[-1].time_s - first_s
-    requests = [
-        replace(
-            r, time_s=((r.time_s - first_s) / span_s * (len(trace) - 1) if span_s else n) / requests_per_s
-        )
-        for n, r in enumerate(trace)
-    ]
-    return Trace(requests, trace.block_tokens)
+def at_rate(traces: list[Trace], requests_per_s: float) -> list[Trace]:
+    """The same requests, with the gaps between them scaled to give this mean rate over all the traces."""
+    first_s, old_span_s = min(trace.requests[0].time_s for trace in traces), span_s(traces)
+    gaps = sum(map(len, traces)) - 1
+
+    def scaled(trace: Trace) -> Trace:
+        places = [(r.time_s - first_s) / old_span_s * gaps if old_span_s else n for n, r in enumerate(trace)]
+        requests = [replace(r, time_s=at / requests_per_s) for r, at in zip(trace, places, strict=True)]
+        return replace(trace, requests=requests, timed=True, ambiguous_times=False)
+
+    return [scaled(trace) for trace in traces]
 
 
-def make_plan(trace: Trace, assumed: Assumptions, jobs: int = 1, progress: Progress = lambda _: None) -> Plan:
-    """Raises ValueError if the trace cannot bear a plan."""
-    _check(trace, assumed)
-    traffic = Traffic(trace, assumed)
+def make_plan(
+    traces: list[Trace],
+    layout: KvLayout,
+    assumed: Assumptions,
+    jobs: int = 1,
+    progress: Progress = lambda _: None,
+) -> Plan:
+    """Plans for one trace of each replica. Raises ValueError if they are not enough for a plan."""
+    _check(traces, assumed)
+    traffic = Traffic(traces, layout, assumed)
     gpu = assumed.gpu_bytes
     grids = _grids(traffic)
     stock = traffic.run(Sizes(gpu))._replace(policy="lru")
-    cached = [request.engine_cached_tokens for request in trace if request.engine_cached_tokens is not None]
-    measured = len(cached) == len(trace)
+    cached = [r.engine_cached_tokens for r in traffic.requests if r.engine_cached_tokens is not None]
+    recorded = len(cached) == len(traffic.requests)
+    # Hits that were measured with another pool would credit the tiers with what the pool's size does.
+    measured = recorded and assumed.gpu_size_as_recorded
     runs = [traffic.run(sizes) for grid in grids.values() for sizes in grid] + ([] if measured else [stock])
-    results = sweep(trace, runs, jobs, lambda done: progress(done * 0.9))
+    results = sweep(traces, runs, jobs, lambda done: progress(done * 0.9))
     today = sum(cached) / traffic.prompt_tokens if measured else traffic.hit_rate(results[stock])
 
     def option(sizes: Sizes) -> Option:
@@ -70,14 +82,14 @@ def make_plan(trace: Trace, assumed: Assumptions, jobs: int = 1, progress: Progr
     curves = {name: [option(sizes) for sizes in grid] for name, grid in grids.items()}
     pairs = _promising_pairs(traffic, curves, today)
     if pairs:
-        results |= sweep(trace, [traffic.run(sizes) for sizes in pairs], jobs, lambda _: None)
+        results |= sweep(traces, [traffic.run(sizes) for sizes in pairs], jobs, lambda _: None)
     both = [option(sizes) for sizes in pairs]
     options = [option(Sizes(gpu)), *curves["host-memory"], *curves["nvme"], *both]
     return Plan(
         assumptions=assumed,
-        requests=len(trace),
+        requests=len(traffic.requests),
         prompt_tokens=traffic.prompt_tokens,
-        block_tokens=trace.block_tokens,
+        block_tokens=layout.block_tokens,
         duration_s=traffic.duration_s,
         distinct_bytes=traffic.distinct_bytes,
         best_hit_rate=traffic.best_hit_rate,
@@ -88,21 +100,28 @@ def make_plan(trace: Trace, assumed: Assumptions, jobs: int = 1, progress: Progr
         both_tiers=_best(both) if both else None,
         recommended=_best(options),
         verdicts={tier: _verdict(tier, options) for tier in ("host-memory", "nvme")},
+        recorded=recorded,
+        trace_notes=[note for trace in traces for note in trace.notes],
+        skipped_lines=sum(trace.skipped_lines for trace in traces),
     )
 
 
-def _check(trace: Trace, assumed: Assumptions) -> None:
-    if len(trace) < 2 or not any(len(request.ids) and request.input_tokens for request in trace):
+def _check(traces: list[Trace], assumed: Assumptions) -> None:
+    first, requests = traces[0], [request for trace in traces for request in trace]
+    size = first.block_tokens
+    if len(requests) < 2 or not any(len(request.ids) and request.input_tokens for request in requests):
         raise ValueError("a plan needs at least two requests, and a prompt that fills a block")
-    if not trace.timed or trace.requests[-1].time_s - trace.requests[0].time_s < 1e-3:
+    if first.ambiguous_times:
+        raise ValueError("the timestamps could count seconds or milliseconds; give --time-unit s or ms")
+    if not first.timed or span_s(traces) < 1e-3:
         raise ValueError("the trace does not say how fast requests came; give --requests-per-s")
-    misfits = [r for r in trace if abs(r.input_tokens / trace.block_tokens - len(r.ids)) > 1]
-    if len(misfits) > len(trace) / 2:
+    misfits = [r for r in requests if abs(r.input_tokens / size - len(r.ids)) > 1]
+    if len(misfits) > len(requests) / 2:
         raise ValueError(
-            f"blocks are not {trace.block_tokens} tokens long here: a prompt of {misfits[0].input_tokens:,} "
+            f"blocks are not {size} tokens long here: a prompt of {misfits[0].input_tokens:,} "
             f"tokens has {len(misfits[0].ids):,}; give --block-tokens"
         )
-    if assumed.gpu_bytes < (block_bytes := assumed.bytes_per_token * trace.block_tokens):
+    if assumed.gpu_bytes < (block_bytes := assumed.memory_bytes_per_token * size):
         raise ValueError(f"--gpu-size is less than one block of this trace, {format_bytes(block_bytes)}")
 
 
@@ -116,11 +135,11 @@ def _grids(traffic: Traffic) -> dict[str, list[Sizes]]:
     )
     # A drive larger than all the blocks still helps, since its write budget grows with it.
     days_of_writes = traffic.duration_s / DAY_S * assumed.drive_writes_per_day
-    useful_nvme = traffic.distinct_bytes * max(1, _FULL_RATE_MARGIN / days_of_writes)
-    hosts = _ladder(gpu * 1.5, traffic.distinct_bytes, most_host)
+    useful_nvme = traffic.useful_disk_bytes * max(1, _FULL_RATE_MARGIN / days_of_writes)
+    hosts = _ladder(gpu * 1.5, traffic.useful_memory_bytes, most_host)
     drives = _ladder(gpu * 3, useful_nvme, most_nvme)
     return {
-        "gpu": [Sizes(size) for size in (gpu // 2, gpu, gpu * 2) if size >= traffic.block_bytes],
+        "gpu": [Sizes(size) for size in (gpu // 2, gpu, gpu * 2) if size >= traffic.memory_block_bytes],
         "host-memory": [Sizes(gpu, size) for size in hosts],
         "nvme": [Sizes(gpu, 0, size) for size in drives],
         "nvme-unlimited-writes": [Sizes(gpu, 0, size, write_budget=False) for size in drives],
@@ -134,7 +153,7 @@ def _ladder(above_bytes: float, useful_bytes: float, limit_bytes: int) -> list[i
     sizes = [min(1 << int(above_bytes).bit_length(), limit_bytes)]
     while sizes[-1] < min(useful_bytes, limit_bytes):
         sizes.append(min(sizes[-1] * 2, limit_bytes))
-    picked = {round(step * (len(sizes) - 1) / (_POINTS - 1)) for step in range(_POINTS)}
+    picked = {round(step * (len(sizes) - 1) / (_CURVE_SIZES - 1)) for step in range(_CURVE_SIZES)}
     return [sizes[index] for index in sorted(picked)]
 
 

@@ -1,4 +1,4 @@
-"""Many simulations of one trace, side by side."""
+"""Many simulations of the same traffic, side by side."""
 
 import multiprocessing
 import signal
@@ -7,15 +7,18 @@ from typing import NamedTuple
 
 import numpy as np
 
+from radixkv.core.layout import KvLayout
 from radixkv.policy import WriteBudget
 from radixkv.shadow.model import CacheModel
+from radixkv.shadow.points import point_pools
 from radixkv.shadow.simulator import Result, replay
 from radixkv.traces.lines import Progress
-from radixkv.traces.reader import Trace
+from radixkv.traces.request import Trace
 
 
 class Run(NamedTuple):
     capacities: tuple[tuple[str, int], ...]  # blocks, by tier
+    layout: KvLayout
     policy: str = "lru-frequency"
     written_blocks_per_day: float | None = None
 
@@ -33,7 +36,8 @@ def count_reuse(trace: Trace) -> Reuse:
 
 
 def _simulate(trace: Trace, run: Run) -> Result:
-    model = CacheModel(dict(run.capacities), run.policy)
+    capacities = dict(run.capacities)
+    model = CacheModel(capacities, run.policy, layout=run.layout, points=point_pools(run.layout, capacities))
     if run.written_blocks_per_day is not None:
         # A budget lends a drive's first fill and an overdraft, which a short trace could live on. A plan must
         # hold for months, so it has the budget of a full drive of one block: the rate, and one block on loan.
@@ -41,25 +45,33 @@ def _simulate(trace: Trace, run: Run) -> Result:
     return replay(trace, model)
 
 
-_inherited: Trace
+_inherited: list[Trace]
 
 
-def _start_worker(trace: Trace) -> None:
+def _start_worker(traces: list[Trace]) -> None:
     global _inherited
-    _inherited = trace
+    _inherited = traces
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C ends it at once, with no traceback
 
 
 def _work(run: Run) -> Result:
-    return _simulate(_inherited, run)
+    """Simulates a cache for each replica's trace, and adds up the results."""
+    results = [_simulate(trace, run) for trace in _inherited]
+    tiers = [tier for tier, _ in run.capacities]
+    return Result(
+        requested_blocks=sum(result.requested_blocks for result in results),
+        hit_blocks={tier: sum(result.hit_blocks[tier] for result in results) for tier in tiers},
+        written_blocks={tier: sum(result.written_blocks[tier] for result in results) for tier in tiers},
+        duration_s=max(result.duration_s for result in results),
+    )
 
 
-def sweep(trace: Trace, runs: list[Run], jobs: int, progress: Progress) -> dict[Run, Result]:
-    """Workers are forked, so that they share the trace and nothing copies it."""
+def sweep(traces: list[Trace], runs: list[Run], jobs: int, progress: Progress) -> dict[Run, Result]:
+    """Runs each simulation once. Workers are forked, so that they share the traces without a copy."""
     runs = list(dict.fromkeys(runs))
     results = {}
     fork = multiprocessing.get_context("fork")
-    with ProcessPoolExecutor(min(jobs, len(runs)), fork, _start_worker, (trace,)) as pool:
+    with ProcessPoolExecutor(min(jobs, len(runs)), fork, _start_worker, (traces,)) as pool:
         for run, result in zip(runs, pool.map(_work, runs), strict=True):
             results[run] = result
             progress(len(results) / len(runs))

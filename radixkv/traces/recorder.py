@@ -4,15 +4,16 @@ import hashlib
 import secrets
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from radixkv.telemetry.spool import Spool
-from radixkv.traces.formats import encode_recorded
-from radixkv.traces.reader import TraceRequest
+from radixkv.traces.engine import EngineProfile
+from radixkv.traces.recorded import encode_recorded
+from radixkv.traces.request import TraceRequest
 
 _REQUEST_OVERHEAD_BYTES = 600  # the objects around a request's ids
 
@@ -22,10 +23,19 @@ class TraceRecorder:
 
     The engine's ids follow from the tokens, so whoever guessed a prompt could confirm it. Ids leave this
     class only under a key that is never stored; the price is that they differ after a restart.
+
+    `engine` describes the replica as it is now. Each line records it, so that `plan` needs only the file.
     """
 
-    def __init__(self, path: Path | None, block_tokens: int, *, window_bytes: int = 64 << 20) -> None:
-        self._block_tokens = block_tokens
+    def __init__(
+        self,
+        path: Path | None,
+        block_tokens: int,
+        *,
+        engine: Callable[[], EngineProfile | None] = lambda: None,
+        window_bytes: int = 64 << 20,
+    ) -> None:
+        self._block_tokens, self._engine = block_tokens, engine
         self._keyed = hashlib.blake2s(key=secrets.token_bytes(32), digest_size=8)
         self._spool = Spool(path, file_bytes=1 << 30, old_files=1, queued_lines=2000) if path else None
         self._lock = threading.Lock()
@@ -46,22 +56,24 @@ class TraceRecorder:
             while self._free_bytes < 0:
                 self._free_bytes += _size_bytes(self._window.popleft())
         if self._spool:
-            self._spool.put(lambda: self._line(request))
+            engine = self._engine()
+            self._spool.put(lambda: self._line(request, engine))
 
     def recent(self) -> Iterator[bytes]:
         """The window, a line at a time. Hashing happens here, so iterate off the event loop."""
         with self._lock:
             window = list(self._window)
+        engine = self._engine()
         for request in window:
-            yield self._line(request)
+            yield self._line(request, engine)
 
     def close(self, timeout_s: float = 2.0) -> None:
         if self._spool:
             self._spool.close(timeout_s)
 
-    def _line(self, request: TraceRequest) -> bytes:
+    def _line(self, request: TraceRequest, engine: EngineProfile | None) -> bytes:
         anonymous = replace(request, ids=self._rekey(request.ids), output_ids=self._rekey(request.output_ids))
-        return encode_recorded(anonymous, self._block_tokens)
+        return encode_recorded(anonymous, self._block_tokens, engine)
 
     def _rekey(self, ids: np.ndarray) -> np.ndarray:
         digests = []

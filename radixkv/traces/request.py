@@ -2,10 +2,18 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Annotated
 
+import msgspec
 import numpy as np
 
 from radixkv.policy import Signals
+from radixkv.traces.engine import EngineProfile
+
+# The ranges that a trace file's numbers must lie in.
+Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 30)]
+Time = Annotated[float, msgspec.Meta(ge=0, le=1e14)]
+_STOPS = ("tool_use", "end_turn", "length", "abort")
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -26,12 +34,20 @@ class Trace:
     requests: list[TraceRequest]  # in order of arrival
     block_tokens: int
     timed: bool = True  # False when the file gave no times, and requests were put a second apart
+    engine: EngineProfile | None = None  # of the server that recorded it
+    notes: tuple[str, ...] = ()  # what was skipped or assumed in reading it, as sentences for the user
+    skipped_lines: int = 0
+    ambiguous_times: bool = False  # seconds are as likely as the milliseconds that were assumed
 
     def __iter__(self) -> Iterator[TraceRequest]:
         return iter(self.requests)
 
     def __len__(self) -> int:
         return len(self.requests)
+
+
+def known_stop(stop: str | None) -> str | None:
+    return stop if stop in _STOPS else None
 
 
 def chain(labels: np.ndarray) -> np.ndarray:

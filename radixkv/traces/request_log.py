@@ -2,15 +2,20 @@
 
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any
 
 import msgspec
 import orjson
 import xxhash
 
-PROMPT_KEYS = ("messages", "prompt", "text", "input_ids")
-WRAPPER_KEYS = ("body", "request")
-_TIME_KEYS = ("timestamp", "time", "created", "created_at")
+from radixkv.config.json_types import JsonObject
+from radixkv.traces import responses
+
+PROMPT_KEYS = ("messages", "prompt", "text", "input_ids", "input")
+WRAPPER_KEYS = ("body", "request", "request_body", "proxy_server_request")
+_START_KEYS = (
+    "startTime", "start_time", "timestamp", "time", "created", "created_at", "@timestamp", "ts", "logged_at",
+)  # fmt: skip
+_END_KEYS = ("endTime", "end_time")
 _NAMESPACE_KEYS = ("cache_salt", "extra_key", "lora_path")
 _STOPS = {
     "tool_calls": "tool_use",
@@ -23,7 +28,7 @@ _STOPS = {
     "max_tokens": "length",
 }
 
-Message = dict[str, Any]
+Message = JsonObject
 
 
 @dataclass(frozen=True)
@@ -32,22 +37,27 @@ class LoggedRequest:
 
     messages: list[Message]
     prompt: str | list[int] | None
-    tools: list[dict[str, Any]]
-    template_options: dict[str, Any]
-    namespace: dict[str, Any]  # requests share blocks only if these are equal
+    tools: list[JsonObject]
+    template_options: JsonObject
+    namespace: JsonObject  # requests share blocks only if these are equal
     time_s: float | None
     reply: Message | None
     stop: str | None
+    duration_s: float = 0.0
+    reply_ids: tuple[int, ...] = ()  # where the log has the reply as tokens
 
 
 class _Body(msgspec.Struct):
     messages: list[Message] | None = None
-    system: str | list[dict[str, Any]] | None = None
-    tools: list[dict[str, Any]] | None = None
+    system: str | list[JsonObject] | None = None
+    tools: list[JsonObject] | None = None
+    functions: list[JsonObject] | None = None  # the older name of `tools`
+    instructions: str | None = None
+    input: str | list[JsonObject] | None = None
     prompt: str | list[int] | None = None
-    text: Any = None  # a prompt on /generate, and an options object elsewhere
+    text: object = None  # a prompt on /generate, and an options object elsewhere
     input_ids: list[int] | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
+    chat_template_kwargs: JsonObject | None = None
 
 
 class _Choice(msgspec.Struct):
@@ -56,62 +66,99 @@ class _Choice(msgspec.Struct):
     finish_reason: str | None = None
 
 
+class _Ending(msgspec.Struct):
+    finish_reason: JsonObject | None = None
+
+
 class _Response(msgspec.Struct):
+    """The fields of a chat or completion, of Anthropic's message, of a Responses reply, and of /generate."""
+
     choices: list[_Choice] = []
-    content: list[dict[str, Any]] | None = None
+    content: list[JsonObject] | None = None
     stop_reason: str | None = None
+    output: list[JsonObject] | None = None
+    status: str | None = None
+    text: object = None
+    output_ids: tuple[int, ...] | None = None
+    meta_info: _Ending | None = None
 
 
-def parse_request(record: dict[str, Any]) -> LoggedRequest:
-    raw = _unwrap(record)
+def parse_request(record: JsonObject) -> LoggedRequest:
+    """Raises ValueError if the record holds no prompt that can be read."""
+    raw = body_of(record)
     body = msgspec.convert(raw, _Body)
     prompt = body.input_ids or body.prompt or (body.text if isinstance(body.text, str) else None)
-    if not body.messages and not prompt:
-        raise ValueError("no prompt: expected `messages`, `prompt`, `text` or `input_ids`")
-    messages = []
-    for index, message in enumerate(body.messages or []):
-        if not isinstance(message.get("role"), str):
-            raise ValueError(f"messages[{index}] has no `role`")
-        messages += _flatten(message)
-    if messages and body.system:
-        messages.insert(0, {"role": "system", "content": _text(body.system)})
-    reply, stop = _reply(record.get("response"))
+    messages = _messages(body)
+    if not messages and not prompt:
+        raise ValueError("no prompt: expected `messages`, `input`, `prompt`, `text` or `input_ids`")
+    response = _response(record.get("response"))
+    reply, stop = _reply(response)
+    start_s, end_s = _time(record, _START_KEYS), _time(record, _END_KEYS)
     return LoggedRequest(
         messages=messages,
         prompt=None if messages else prompt,
-        tools=[_tool(tool) for tool in body.tools or []],
+        tools=[_tool(tool) for tool in body.tools or body.functions or []],
         template_options=body.chat_template_kwargs or {},
         namespace={key: raw[key] for key in _NAMESPACE_KEYS if raw.get(key)},
-        time_s=next((_seconds(record[key], key) for key in _TIME_KEYS if record.get(key) is not None), None),
+        time_s=start_s,
         reply=reply,
         stop=_STOPS.get(stop or ""),
+        duration_s=0.0 if start_s is None or end_s is None else max(end_s - start_s, 0.0),
+        reply_ids=response.output_ids or (),
     )
 
 
-def _unwrap(record: dict[str, Any]) -> dict[str, Any]:
-    while not any(key in record for key in PROMPT_KEYS):
+def body_of(record: JsonObject) -> JsonObject:
+    """The request's body, out of whatever a gateway wrapped it in. Raises ValueError."""
+    while not any(map(record.get, PROMPT_KEYS)):
         key = next((key for key in WRAPPER_KEYS if key in record), None)
         if key is None:
             break
-        inner = _decoded(record[key])
+        inner = decoded(record[key])
         if not isinstance(inner, dict):
             raise ValueError(f"`{key}` is not a JSON object")
         record = inner
-    return record
+    return _litellm_body(record) if "model_parameters" in record else record
 
 
-def _decoded(value: Any) -> Any:
-    """Gateways often log a body as a string of JSON, and the API sends tool arguments so."""
+def decoded(value: object) -> object:
+    """Decodes a string of JSON. Gateways often log a body so, and the API sends tool arguments so."""
     try:
         return orjson.loads(value) if isinstance(value, str) else value
     except orjson.JSONDecodeError:
         return value
 
 
-def _seconds(value: Any, key: str) -> float:
+def _litellm_body(record: JsonObject) -> JsonObject:
+    """LiteLLM logs any API's prompt as `messages`, and the rest of the body, tools included, apart."""
+    body = msgspec.convert(decoded(record["model_parameters"]) or {}, JsonObject)
+    body = msgspec.convert(body.get("extra_body") or {}, JsonObject) | body
+    call_type = str(record.get("call_type"))
+    prompt = record.get("messages")
+    key = "input" if "responses" in call_type else "prompt" if isinstance(prompt, str) else "messages"
+    return body | {key: prompt}
+
+
+def _messages(body: _Body) -> list[Message]:
+    given = body.messages or (responses.chat_messages(body.input) if body.input else [])
+    messages = []
+    for index, message in enumerate(given):
+        if not isinstance(message.get("role"), str):
+            raise ValueError(f"messages[{index}] has no `role`")
+        messages += _flatten(message)
+    if messages and (system := body.system or body.instructions):
+        messages.insert(0, {"role": "system", "content": _text(system)})
+    return messages
+
+
+def _time(record: JsonObject, keys: tuple[str, ...]) -> float | None:
+    return next((_seconds(record[key], key) for key in keys if record.get(key) is not None), None)
+
+
+def _seconds(value: object, key: str) -> float:
     try:
-        number = float(value)
-    except (TypeError, ValueError):
+        number = float(str(value))
+    except ValueError:
         try:
             moment = datetime.fromisoformat(str(value).strip())
         except ValueError:
@@ -122,7 +169,7 @@ def _seconds(value: Any, key: str) -> float:
     return number / 1000 if number > 1e11 else number  # as seconds, that would be past the year 5000
 
 
-def _text(content: Any) -> str:
+def _text(content: object) -> str:
     if content is None or isinstance(content, str):
         return content or ""
     if isinstance(content, list):
@@ -130,7 +177,7 @@ def _text(content: Any) -> str:
     raise ValueError("a message's `content` must be text or a list of parts")
 
 
-def _part_text(part: Any) -> str:
+def _part_text(part: object) -> str:
     if isinstance(part, str):
         return part
     if not isinstance(part, dict):
@@ -145,7 +192,7 @@ def _part_text(part: Any) -> str:
 def _flatten(message: Message) -> list[Message]:
     """One message as OpenAI's; Anthropic's tool results become messages of their own."""
     content = message.get("content")
-    calls = [_call(call) for call in msgspec.convert(message.get("tool_calls") or [], list[dict[str, Any]])]
+    calls = [_call(call) for call in msgspec.convert(message.get("tool_calls") or [], list[JsonObject])]
     results = []
     if isinstance(content, list):
         parts, content = content, []
@@ -166,14 +213,14 @@ def _flatten(message: Message) -> list[Message]:
     return [*results, flat | {"tool_calls": calls} if calls else flat]
 
 
-def _call(call: dict[str, Any]) -> dict[str, Any]:
+def _call(call: JsonObject) -> JsonObject:
     function = call.get("function")
     if not isinstance(function, dict):
         return call
-    return call | {"function": function | {"arguments": _decoded(function.get("arguments"))}}
+    return call | {"function": function | {"arguments": decoded(function.get("arguments"))}}
 
 
-def _tool(tool: dict[str, Any]) -> dict[str, Any]:
+def _tool(tool: JsonObject) -> JsonObject:
     """Fields go in a fixed order, as the server's own parsing leaves them; a schema keeps its order."""
     function = tool["function"] if isinstance(tool.get("function"), dict) else tool
     fields = {
@@ -184,16 +231,26 @@ def _tool(tool: dict[str, Any]) -> dict[str, Any]:
     return {"type": "function", "function": fields}
 
 
-def _reply(response: Any) -> tuple[Message | None, str | None]:
-    """The first choice and why it stopped. An error body or a logged stream gives neither."""
+def _response(value: object) -> _Response:
+    """An error body or a logged stream gives an empty response."""
     try:
-        parsed = msgspec.convert(_decoded(response), _Response)
+        return msgspec.convert(decoded(value), _Response)
     except msgspec.ValidationError:
-        return None, None
-    if parsed.choices:
-        choice = parsed.choices[0]
+        return _Response()
+
+
+def _reply(response: _Response) -> tuple[Message | None, str | None]:
+    """The first answer, and why it stopped."""
+    if response.choices:
+        choice = response.choices[0]
         message = choice.message or {"content": choice.text}
         return _flatten(message | {"role": "assistant"})[-1], choice.finish_reason
-    if parsed.content:
-        return _flatten({"role": "assistant", "content": parsed.content})[-1], parsed.stop_reason
-    return None, None
+    if response.content:
+        return _flatten({"role": "assistant", "content": response.content})[-1], response.stop_reason
+    if response.output:
+        reply = _flatten(responses.chat_messages(response.output)[-1] | {"role": "assistant"})[-1]
+        ended = "tool_use" if "tool_calls" in reply else "end_turn"
+        return reply, "length" if response.status == "incomplete" else ended
+    ending = response.meta_info.finish_reason if response.meta_info else None
+    text = {"role": "assistant", "content": response.text} if isinstance(response.text, str) else None
+    return text, str(ending.get("type")) if ending else None

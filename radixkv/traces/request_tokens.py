@@ -3,12 +3,12 @@
 from abc import ABC, abstractmethod
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import orjson
 import xxhash
 
+from radixkv.config.json_types import JsonObject
 from radixkv.core.billing_line import drop_billing_line
 from radixkv.policy import Signals
 from radixkv.traces.block_ids import block_ids
@@ -60,7 +60,7 @@ class ModelTokenizer(Tokenizer):
             raise TraceError(f"{model} holds no tokenizer")
 
     def render(self, request: LoggedRequest, messages: list[Message], *, for_reply: bool = True) -> str:
-        options: dict[str, Any] = {"tools": request.tools or None, "add_generation_prompt": for_reply}
+        options: JsonObject = {"tools": request.tools or None, "add_generation_prompt": for_reply}
         # A log is data: it may set the template's variables, but not swap the template or the result's type.
         options |= {"tokenize": False, "chat_template": None}
         try:
@@ -116,12 +116,9 @@ def without_billing_line(request: LoggedRequest) -> LoggedRequest:
 def to_trace_request(
     request: LoggedRequest, tokenizer: Tokenizer | None, block_tokens: int, time_s: float
 ) -> TraceRequest:
-    if tokenizer:
-        prompt, reply = tokenizer.tokens(without_billing_line(request))
-    elif isinstance(request.prompt, list):
-        prompt, reply = request.prompt, []
-    else:
-        raise ValueError("a request log holds text; name the model whose tokenizer to use with --model")
+    """Raises ValueError. A prompt of token ids needs no tokenizer."""
+    prompt, reply = (tokenizer or EstimatingTokenizer()).tokens(without_billing_line(request))
+    reply = list(request.reply_ids) or reply
     ids = request_ids(request, prompt + reply, block_tokens)
     prompt_blocks = len(prompt) // block_tokens
     return TraceRequest(
@@ -130,5 +127,6 @@ def to_trace_request(
         input_tokens=len(prompt),
         output_tokens=len(reply),
         output_ids=ids[prompt_blocks:],
+        duration_s=request.duration_s,
         signals=Signals(stop=request.stop),
     )

@@ -1,4 +1,5 @@
 import json
+import random
 
 import pytest
 from click.testing import CliRunner
@@ -40,7 +41,7 @@ def explain(tmp_path):
         paths = [tmp_path / f"{number}.json" for number in range(len(texts))]
         for path, text in zip(paths, texts, strict=True):
             path.write_text(text, encoding="utf-8-sig", newline="\r\n")
-        result = CliRunner().invoke(main, ["explain", *map(str, paths), *options])
+        result = CliRunner().invoke(main, ["explain", *map(str, [*paths, *options])])
         assert result.exit_code == 0, result.output
         return json.loads(result.stdout) if "--json" in options else result.stdout
 
@@ -140,6 +141,81 @@ def test_a_log_is_explained_conversation_by_conversation(explain):
     assert (finding["line"], finding["earlier_line"]) == (7, 5)
     assert report["matched_tokens"] + report["avoidable_tokens"] < report["prompt_tokens"]
     assert "a timestamp" in explain(*interleaved_log(), log=True, options=())
+
+
+def sentences(seed, count):
+    """Text from so few words that any two samples share some long stretches."""
+    pick, things = random.Random(seed), ("lantern", "harbour", "ledger")
+    return " ".join(
+        f"The {pick.choice(things)} keeper inspects the {pick.choice(things)} near the {pick.choice(things)}."
+        for _ in range(count)
+    )
+
+
+def conversation(name, turns, words, system=RULES):
+    roles = ("user", "assistant")
+    said = [{"role": roles[n % 2], "content": words(f"{name}{n}")} for n in range(2 * turns - 1)]
+    return [{"role": "system", "content": system}] * bool(system) + said
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("last", [None, "Go on."])
+def test_separate_conversations_are_not_taken_for_an_edit(explain, seed, last):
+    chats = [conversation(f"{name}{seed}", 3, lambda key: sentences(key, 4)) for name in "ab"]
+    for messages in chats:
+        messages[-1]["content"] = last or messages[-1]["content"]
+    bodies = [{"messages": messages} for messages in chats]
+    assert explain(*bodies)["changes"] == []
+    log = [{"messages": messages[:count]} for count in (2, 4, 6) for messages in chats]
+    assert explain(*log, log=True)["findings"] == []
+
+
+def test_separate_conversations_that_share_a_long_text_are_told_to_put_it_first(explain):
+    first, second = (
+        {"messages": [{"role": "user", "content": f"For {name}. {RULES}"}]} for name in ("Ada", "Grace")
+    )
+    assert explain(first, second)["cause"] == "edited_text"
+
+
+def test_an_edit_is_found_however_long_the_new_text_is(explain):
+    later = chat(topics=("ships", "tides", "maps"))
+    later["messages"][1]["content"] = sentences(0, 40)
+    assert explain(chat(), later)["cause"] == "edited_turn"
+
+
+@pytest.mark.parametrize("system", [RULES, ""])
+@pytest.mark.parametrize("kept", [3, 4, 5])
+@pytest.mark.parametrize("words", [lambda key: sentences(key, 3), lambda key: f"Is {key} in stock?"])
+def test_a_client_that_keeps_its_last_messages_is_named(explain, system, kept, words):
+    top = bool(system)
+    whole = [conversation("c", turns, words, system) for turns in range(1, 8)]
+    log = [{"messages": messages[:top] + messages[top:][-kept:]} for messages in whole]
+    assert explain(*log[-2:])["cause"] == "dropped_turns"
+    assert [finding["cause"] for finding in explain(*log, log=True)["findings"]] == ["dropped_turns"]
+
+
+def test_a_template_that_drops_reasoning_is_named(explain, tmp_path):
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    tokenizer.chat_template = (
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+        "{% if m.reasoning_content and messages[-1].role != 'user' %}({{ m.reasoning_content }}){% endif %}"
+        "{{ m.content }}<|im_end|>{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
+    tokenizer.save_pretrained(tmp_path / "model")
+    loop = [
+        {"role": "user", "content": "Count the crates."},
+        {"role": "assistant", "content": "Looking.", "reasoning_content": sentences(0, 3)},
+        {"role": "tool", "content": RULES},
+    ]
+    asked = [*loop, {"role": "assistant", "content": "Nine."}, {"role": "user", "content": sentences(1, 20)}]
+    report = explain(
+        {"messages": loop}, {"messages": asked}, options=("--json", "--model", tmp_path / "model")
+    )
+    assert report["cause"] == "dropped_reasoning"
+    assert abs(report["avoidable_tokens"] - len(tokenizer.encode(RULES))) <= 32
 
 
 def test_a_log_forgets_what_has_left_its_window(explain, monkeypatch):

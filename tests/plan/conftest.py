@@ -4,20 +4,6 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from click.testing import CliRunner
-
-from radixkv.cli import main
-
-
-@pytest.fixture
-def cli():
-    def run(*arguments, exit_code=0):
-        """Gives the JSON if it was asked for, else what was printed."""
-        result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
-        assert result.exit_code == exit_code, result.output
-        return json.loads(result.stdout) if "--json" in arguments and not exit_code else result.output
-
-    return run
 
 
 @pytest.fixture
@@ -57,6 +43,7 @@ def http():
         def do_GET(self):
             allowed = server.key is None or self.headers["Authorization"] == f"Bearer {server.key}"
             status = 401 if not allowed else 200 if self.path in server.routes else 404
+            server.replica = self.headers["x-radixkv-replica"]
             self.send_response(status)
             self.end_headers()
             self.wfile.write(server.routes[self.path]() if status == 200 else b"")

@@ -2,12 +2,11 @@ import html
 import json
 import os
 import re
-import shutil
 import subprocess
 
 import pytest
 
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+from tests.programs import needs
 
 # Appended to the page, which has no script of its own, to report what the browser made of it.
 PROBE = """<script>addEventListener("load", () => {
@@ -28,7 +27,7 @@ PROBE = """<script>addEventListener("load", () => {
 })</script>"""
 
 
-@pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH")
+@needs("chromium")
 def test_a_browser_draws_the_curves_from_the_one_file(cli, documents, model_config, tmp_path):
     model = model_config.rename(tmp_path / "<img src=x>&amp;.json")
     page = tmp_path / "plan.html"
@@ -37,7 +36,7 @@ def test_a_browser_draws_the_curves_from_the_one_file(cli, documents, model_conf
     flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
     flags += ["--disable-background-networking", "--disable-component-update", "--window-size=500,900"]
     flags += [f"--user-data-dir={tmp_path / 'profile'}", *(["--no-sandbox"] if os.geteuid() == 0 else [])]
-    dom = subprocess.check_output([CHROMIUM, *flags, "--dump-dom", page.as_uri()], text=True, timeout=180)
+    dom = subprocess.check_output(["chromium", *flags, "--dump-dom", page.as_uri()], text=True, timeout=180)
     seen = json.loads(html.unescape(re.search(r"<body>(.*)</body>", dom, re.DOTALL)[1]))
 
     heights = [height for series in seen.pop("heights") for height in series]

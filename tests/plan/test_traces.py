@@ -3,9 +3,9 @@ import json
 
 import pytest
 
-from radixkv.shadow import trace
 from radixkv.shadow.simulator import POLICIES
 from radixkv.shadow.trace import TraceError, read_trace
+from radixkv.traces import reader
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LINES = [
@@ -85,7 +85,7 @@ def test_an_unusable_file_says_why(tmp_path, name, data, cause):
 
 
 def test_a_trace_past_the_limit_is_refused_at_that_line(documents, monkeypatch):
-    monkeypatch.setattr(trace, "MAX_BLOCKS", 20)
+    monkeypatch.setattr(reader, "MAX_BLOCKS", 20)
     with pytest.raises(TraceError, match="line 3: over the limit"):
         read_trace(documents)
 
