@@ -10,23 +10,22 @@ from PIL import Image
 from radixkv.config.json_types import JsonObject
 from radixkv.harness import seeded
 
-# One image in a prompt. The processor widens it to a token for each 28x28 pixels.
-IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"
-
 _BYTES = 256
+_PRINTABLE = 94  # the first ids are those of ASCII's visible characters
 _SPECIAL = ("endoftext", "im_start", "im_end", "vision_start", "vision_end", "image_pad", "video_pad")
 _IDS = {name: _BYTES + index for index, name in enumerate(_SPECIAL)}
 _CHAT_TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n"
     "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}"
-    "{% if part.type == 'text' %}{{ part.text }}{% else %}" + IMAGE + "{% endif %}"
+    "{% if part.type == 'text' %}{{ part.text }}{% else %}"
+    "<|vision_start|><|image_pad|><|vision_end|>{% endif %}"
     "{% endfor %}{% endif %}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 _CONFIG: JsonObject = {
     "architectures": ["Qwen2_5_VLForConditionalGeneration"],
     "text_config": {
-        "vocab_size": 320,
+        "vocab_size": seeded.VOCABULARY,
         "hidden_size": 256,
         "intermediate_size": 512,
         "num_hidden_layers": 2,
@@ -78,8 +77,14 @@ def model(seed: int = 0) -> Path:
     return seeded.write_once("images", seed, _CONFIG, write)
 
 
+def prompt(seed: int, before: int, after: int) -> list[int]:
+    """Token ids of random text, with one image between. Send the image itself as `image_data`."""
+    text = np.random.default_rng(seed).integers(0, _PRINTABLE, before + after).tolist()
+    return [*text[:before], _IDS["vision_start"], _IDS["image_pad"], _IDS["vision_end"], *text[before:]]
+
+
 def noise(seed: int, width: int = 280, height: int = 280) -> str:
-    """A picture of random pixels, as a data URL."""
+    """A picture of random pixels, as a data URL. It becomes one token for each 28x28 pixels."""
     return _data_url(
         Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8))
     )

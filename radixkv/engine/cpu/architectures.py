@@ -16,6 +16,7 @@ ARCHITECTURES = {
     "DeepseekV32ForCausalLM": Architecture("deepseek_v2", ("cpu_latent", "cpu_indexer")),
     "GlmMoeDsaForCausalLM": Architecture("glm4_moe", ("cpu_latent", "cpu_indexer")),
     "GptOssForCausalLM": Architecture("gpt_oss", ("cpu_dtype",), limits_attention=True),
+    "Qwen2_5_VLForConditionalGeneration": Architecture("qwen2_5_vl"),
     "Qwen3NextForCausalLM": Architecture("qwen3_next", ("cpu_dtype", *_QWEN)),
     "Qwen3_5ForCausalLM": Architecture("qwen3_5_text", _QWEN),
     "Qwen3_5MoeForCausalLM": Architecture("qwen3_5_text", _QWEN),
