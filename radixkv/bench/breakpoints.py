@@ -41,8 +41,8 @@ def _measure(tokenizer: Any, offsets: Any, body: dict[str, Any], rounds: int, fo
     from radixkv.config import Settings
     from radixkv.core.layout import KvLayout
     from radixkv.core.messages import Admitted, Started
-    from radixkv.server.exchange import Exchange
-    from radixkv.server.prompt_cache.keeper import Keeper
+    from radixkv.server.context import Exchange
+    from radixkv.server.prompt_cache.hold_manager import Keeper
     from radixkv.tenancy.breakpoints import outline
     from radixkv.tenancy.holds_file import HoldsFile
 

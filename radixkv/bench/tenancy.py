@@ -81,10 +81,10 @@ async def _layers(folder: Path, rounds: int) -> dict[str, Any]:
     from starlette.responses import Response
     from starlette.routing import Route, Router
 
-    from radixkv.server import exchange
-    from radixkv.server.front import Front
+    from radixkv.server import context
     from radixkv.server.gate import Gate
     from radixkv.server.middleware import Exchanges
+    from radixkv.server.state import Front
 
     file = folder / "layers.yaml"
     file.write_text(
@@ -98,7 +98,7 @@ async def _layers(folder: Path, rounds: int) -> dict[str, Any]:
 
     async def chat(request: Request) -> Response:
         await request.body()
-        if opened := exchange.current.get():
+        if opened := context.current.get():
             server.reused_answer(opened, 2000, 200)
         return Response(answer, media_type="application/json")
 

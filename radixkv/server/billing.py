@@ -7,7 +7,7 @@ from typing import Any
 
 from radixkv.config import Settings, runtime
 from radixkv.config.tenants import Prices
-from radixkv.server.exchange import Exchange
+from radixkv.server.context import Exchange
 from radixkv.tenancy.ledger import FILE_NAME, Kind, Ledger, Row
 from radixkv.tenancy.usage import Usage
 

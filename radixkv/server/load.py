@@ -7,7 +7,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from radixkv.core import messages, wire
-from radixkv.server import exchange, front
+from radixkv.server import context, state
 
 _TICKET = re.compile(r"([0-9]{1,18})(?: ([0-9]{1,9}))?")
 _ALL = 2**31
@@ -17,7 +17,7 @@ _KEPT = 0.9  # of the restores measured so far, at each new one
 
 @dataclass(slots=True, eq=False)
 class _Request:
-    exchange: exchange.Exchange
+    exchange: context.Exchange
     ticket: int = 0
     expected_tokens: int = _ALL  # by its router's reckoning, which knows what is cached
     answering: bool = False
@@ -45,7 +45,7 @@ class Load:
         ]
 
     def speeds(self) -> wire.Speeds:
-        prefill_s = (front.current.prefill.seconds(_TYPICAL_TOKENS) or 0.0) / _TYPICAL_TOKENS
+        prefill_s = (state.current.prefill.seconds(_TYPICAL_TOKENS) or 0.0) / _TYPICAL_TOKENS
         token_s = {name: seconds / tokens for name, (seconds, tokens) in self._restores.items()}
         host_s = token_s.pop("host_s", 0.0)  # what is read from below goes on through host memory
         return wire.Speeds(prefill_s, host_s, **{name: host_s + read_s for name, read_s in token_s.items()})
@@ -70,7 +70,7 @@ class Tracking:
         self._app, self._load = app, load
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        opened = exchange.current.get()
+        opened = context.current.get()
         if opened is None or scope.get("method") != "POST":
             await self._app(scope, receive, send)
             return

@@ -6,13 +6,13 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from radixkv.config.flags import as_switch
 from radixkv.config.tenants import WRITING_FLAGS
-from radixkv.server import exchange, headers
+from radixkv.server import context, headers
 from radixkv.server.access import Target
+from radixkv.server.context import Exchange
 from radixkv.server.errors import refusal
-from radixkv.server.exchange import Exchange
-from radixkv.server.front import Front
 from radixkv.server.gate import PASSED
-from radixkv.server.reply import NO_LEDGER, Reply
+from radixkv.server.response import NO_LEDGER, Reply
+from radixkv.server.state import Front
 from radixkv.tenancy import isolation, shapes
 from radixkv.tenancy.keyring import Caller
 
@@ -39,11 +39,11 @@ class Exchanges:
         except ClientDisconnect:
             return
         reply = Reply(self._server, opened, scope, receive, send)
-        token = exchange.current.set(opened)
+        token = context.current.set(opened)
         try:
             await self._app(scope, reply.receive, reply.send)
         finally:
-            exchange.current.reset(token)
+            context.current.reset(token)
             self._server.responded(opened)
             opened.raw, opened.body = (
                 b"",

@@ -11,10 +11,10 @@ from radixkv.config import Settings
 from radixkv.core import commands, messages
 from radixkv.core.guard import Guard
 from radixkv.core.layout import KvLayout
-from radixkv.engine.http.channel import Channel
 from radixkv.policy.cost import PrefillCost
 from radixkv.server import summary
-from radixkv.server.exchange import Exchange, Prompt
+from radixkv.server.channel import Channel
+from radixkv.server.context import Exchange, Prompt
 from radixkv.server.shadow import Shadow
 from radixkv.telemetry import DecisionLog, Stats
 from radixkv.traces.recorder import TraceRecorder

@@ -10,7 +10,7 @@ from starlette.routing import BaseRoute
 
 from radixkv.core import commands
 from radixkv.core.keys import digest as digest_of
-from radixkv.server import front
+from radixkv.server import state
 
 _COMMAND_TIMEOUT_S = 60.0
 _MOST_DIGEST_TOKENS = 65_536
@@ -22,14 +22,14 @@ _controls = APIRouter(prefix="/radixkv")
 
 @_always.get("/radixkv/stats")
 async def stats() -> Any:
-    await front.current.refresh()
-    return front.current.stats.snapshot()
+    await state.current.refresh()
+    return state.current.stats.snapshot()
 
 
 @_recording.get("/metrics")
 async def metrics() -> Response:
-    await front.current.refresh()
-    body = await asyncio.to_thread(_engine_metrics) + front.current.stats.prometheus()
+    await state.current.refresh()
+    body = await asyncio.to_thread(_engine_metrics) + state.current.stats.prometheus()
     return Response(body, media_type="text/plain; version=0.0.4; charset=utf-8")
 
 
@@ -44,14 +44,14 @@ def _engine_metrics() -> bytes:
 
 @_recording.get("/radixkv/trace")
 async def trace() -> Response:
-    assert front.current.observer is not None
-    return StreamingResponse(front.current.observer.recorder.recent(), media_type="application/jsonl")
+    assert state.current.observer is not None
+    return StreamingResponse(state.current.observer.recorder.recent(), media_type="application/jsonl")
 
 
 async def ask(command: commands.Command) -> list[commands.Result]:
     """Every rank's result of a command, or else an HTTP error."""
     try:
-        replies = (await front.current.channel.ask(command, _COMMAND_TIMEOUT_S))[0]
+        replies = (await state.current.channel.ask(command, _COMMAND_TIMEOUT_S))[0]
     except TimeoutError:
         raise HTTPException(504, f"the scheduler did not answer within {_COMMAND_TIMEOUT_S:.0f} s") from None
     if "error" in replies[0]:

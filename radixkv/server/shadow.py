@@ -6,7 +6,7 @@ from radixkv.config.settings import KvCache
 from radixkv.core import sizes
 from radixkv.core.keys import digest
 from radixkv.core.messages import Admitted, Started
-from radixkv.server.exchange import Prompt
+from radixkv.server.context import Prompt
 from radixkv.shadow.model import CacheModel
 from radixkv.traces.block_ids import block_ids
 

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from radixkv.policy.cost import PrefillCost
-from radixkv.server.exchange import Exchange, Prompt
+from radixkv.server.context import Exchange, Prompt
 from radixkv.telemetry import Decision
 from radixkv.traces.request import TraceRequest
 

@@ -11,7 +11,7 @@ import msgspec
 from yarl import URL
 
 from radixkv.core import wire
-from radixkv.stage.placement import Placed, Replica
+from radixkv.core.placement import Placed, Replica
 
 logger = logging.getLogger(__name__)
 

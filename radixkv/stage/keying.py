@@ -12,9 +12,9 @@ import aiohttp
 import msgspec
 
 from radixkv.core import keys, wire
-from radixkv.stage.asked import Asked, as_seen_by
+from radixkv.core.placement import Prompt
 from radixkv.stage.hosts import Host
-from radixkv.stage.placement import Prompt
+from radixkv.stage.request import Asked, as_seen_by
 from radixkv.traces.lines import TraceError
 from radixkv.traces.request_log import LoggedRequest
 from radixkv.traces.request_tokens import EstimatingTokenizer, ModelTokenizer, Tokenizer

@@ -14,11 +14,11 @@ from aiohttp import web
 
 from radixkv.config import roles
 from radixkv.core import wire
-from radixkv.stage.asked import Asked
+from radixkv.core.placement import Placed, Prompt, place
 from radixkv.stage.hosts import Host
 from radixkv.stage.keying import Keying
-from radixkv.stage.placement import Placed, Prompt, place
 from radixkv.stage.relay import Call, Unanswered, refusal
+from radixkv.stage.request import Asked
 from radixkv.stage.shadowing import Shadowing
 
 _ATTEMPTS = 3  # a request that crashes its replica must not take the whole stage with it

@@ -16,12 +16,13 @@ from prometheus_client.registry import Collector
 from radixkv.config.geometry import DEFAULT_BLOCK_TOKENS
 from radixkv.config.size import format_bytes
 from radixkv.core import wire
-from radixkv.stage import asked, totals
+from radixkv.stage import totals
 from radixkv.stage.broadcast import broadcast, is_for_all
 from radixkv.stage.hosts import RETRY_S, Host, follow
 from radixkv.stage.keying import Keying
 from radixkv.stage.proxy import Canary, Proxy
 from radixkv.stage.relay import REPLICA_HEADER, Call, Unanswered, new_session, refusal
+from radixkv.stage.request import read_request
 from radixkv.stage.shadowing import Shadowing
 from radixkv.tenancy.keyring import Keyring
 from radixkv.traces.request_tokens import Tokenizer
@@ -116,7 +117,7 @@ class Router:
             return refusal(request, 400, f"this is for one replica; name it in the header {REPLICA_HEADER}")
         if named is None and replicas and is_for_all(request):
             return await broadcast(call, replicas)
-        read = partial(asked.read, path, request.headers, call.body)
+        read = partial(read_request, path, request.headers, call.body)
         wanted = await asyncio.to_thread(read) if len(call.body) > _INLINE_BYTES else read()
         return await self._proxy.send(call, wanted, named)
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from radixkv.config.settings import KvCache
+from radixkv.core.placement import Prompt
 from radixkv.policy import Signals
 from radixkv.shadow.model import CacheModel
-from radixkv.stage.placement import Prompt
 from radixkv.telemetry import Decision, DecisionLog, Stats
 from radixkv.traces.recorder import TraceRecorder
 from radixkv.traces.request import TraceRequest

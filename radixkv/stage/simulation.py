@@ -8,10 +8,10 @@ from functools import partial
 
 import numpy as np
 
+from radixkv.core.placement import Prompt, Replica, place
 from radixkv.core.wire import Change, Speeds
 from radixkv.policy import BlockTree, Ids, Visit
 from radixkv.shadow.model import CacheModel, Running
-from radixkv.stage.placement import Prompt, Replica, place
 from radixkv.traces.reader import Trace, TraceRequest
 
 # About an 8B model on one H100.

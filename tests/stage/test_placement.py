@@ -3,11 +3,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from radixkv.core.placement import Prompt, Replica, place
+from radixkv.core.view import View
 from radixkv.core.wire import Change, Speeds
 from radixkv.shadow.trace import Trace
 from radixkv.stage import simulation
-from radixkv.stage.placement import Prompt, Replica, place
-from radixkv.stage.view import View
 from radixkv.traces import workloads
 
 SPEEDS = Speeds(prefill_s=1e-3, host_s=1e-5, nvme_s=5e-4, remote_s=6e-4)

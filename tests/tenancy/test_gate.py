@@ -10,10 +10,10 @@ from starlette.testclient import TestClient
 from starlette.websockets import WebSocketDisconnect
 
 from radixkv.config import load
-from radixkv.server import billing, exchange
-from radixkv.server.front import Front
+from radixkv.server import billing, context
 from radixkv.server.gate import Gate
 from radixkv.server.middleware import Exchanges
+from radixkv.server.state import Front
 from radixkv.tenancy import ledger
 
 SETTINGS = """
@@ -33,7 +33,7 @@ def client(tmp_path):
     server = Front(load(tmp_path / "settings.yaml"))
 
     async def answer(request):
-        opened = exchange.current.get()
+        opened = context.current.get()
         if request.method == "POST":
             server.reused_answer(opened, 10, 1)
         if "stream" in request.query_params:

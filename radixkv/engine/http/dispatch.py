@@ -18,8 +18,8 @@ from sglang.srt.managers.tokenizer_manager import ServerStatus
 
 from radixkv.core.request import RequestMeta
 from radixkv.engine import hints
-from radixkv.server import exchange, front, prompt_cache
-from radixkv.server.exchange import Exchange, Prompt
+from radixkv.server import context, prompt_cache, state
+from radixkv.server.context import Exchange, Prompt
 from radixkv.tenancy.isolation import extra_key_for, request_id_prefix
 
 Outputs = AsyncGenerator[Any, None]
@@ -57,8 +57,8 @@ _call: ContextVar[_Call | None] = ContextVar("radixkv_call", default=None)
 
 async def generating(outputs: Outputs, manager: Any, obj: Any) -> AsyncIterator[Any]:
     """Health checks have no exchange, and SGLang's warm-up is not traffic. Neither gets a call."""
-    owner, warming_up = exchange.current.get(), manager.server_status == ServerStatus.Starting
-    if owner is not None and (owner.tenant is not None or front.current.settings.kv_cache.mode == "prod"):
+    owner, warming_up = context.current.get(), manager.server_status == ServerStatus.Starting
+    if owner is not None and (owner.tenant is not None or state.current.settings.kv_cache.mode == "prod"):
         _check_token_ids(obj, manager.model_config)
     prefix = "" if owner is None else _confine(owner, obj)
     _call.set(None if owner is None or (warming_up and owner.tenant is None) else _Call(owner, obj))
@@ -106,7 +106,7 @@ def dispatching(message: Any) -> None:
 
 
 def _stamp(request: Any) -> None:
-    server, owner, call = front.current, exchange.current.get(), _call.get()
+    server, owner, call = state.current, context.current.get(), _call.get()
     if server.settings.tenants:
         request.extra_key = (extra_key_for(owner.namespace, request.extra_key) or None) if owner else None
     prompt = call and call.add(request)
@@ -159,4 +159,4 @@ def _count(prompt: Prompt, rid: str, meta: dict[str, Any]) -> None:
         owner.unfinished -= 1
         owner.finish_reason = "abort" if owner.finish_reason == "abort" else reason["type"]
     if owner.closed:  # a background response outlives its HTTP request
-        front.current.billing.note(owner)
+        state.current.billing.note(owner)

@@ -15,8 +15,8 @@ from sglang.srt.utils import auth
 from starlette.types import ASGIApp, Scope
 
 from radixkv.config import runtime
-from radixkv.engine.http import holdings
-from radixkv.server import answers, front, prompt_cache, routes
+from radixkv.engine.http import replica
+from radixkv.server import prompt_cache, routes, semantic_cache, state
 from radixkv.server.access import level_of
 from radixkv.server.gate import Gate
 from radixkv.server.middleware import Exchanges
@@ -27,12 +27,12 @@ _FIGURES = ("/radixkv/stats", "/metrics")
 
 def install() -> None:
     settings = runtime.settings()
-    front.current = front.Front(settings)
+    state.current = state.Front(settings)
     their_routes = len(app.router.routes)
     app.router.routes += routes.for_mode(settings.kv_cache.mode)
     their_layers, app.user_middleware = app.user_middleware, []
-    app.add_middleware(Exchanges, front.current)
-    for part in (prompt_cache, holdings, answers):
+    app.add_middleware(Exchanges, state.current)
+    for part in (prompt_cache, replica, semantic_cache):
         part.install(app, settings)
     app.user_middleware = their_layers + app.user_middleware[::-1]  # each was added in front of the last
     for route in app.router.routes[their_routes:]:
@@ -52,7 +52,7 @@ def _tell_sglang(route: Any) -> None:
 
 def _wrap() -> None:
     """SGLang adds layers until it serves, so the gate goes round the stack only as that is built."""
-    server, build, lifespan = front.current, app.build_middleware_stack, app.router.lifespan_context
+    server, build, lifespan = state.current, app.build_middleware_stack, app.router.lifespan_context
 
     def gated() -> ASGIApp:
         keys = (get_serving().api_key, get_serving().admin_api_key)
@@ -66,8 +66,8 @@ def _wrap() -> None:
             raise runtime.refusal("tenants: an embedding model's requests cannot be kept apart")
         server.start(lambda: manager.server_status != ServerStatus.Starting)
         try:
-            async with lifespan(started) as state:
-                yield state
+            async with lifespan(started) as shared:
+                yield shared
         finally:
             server.close()
 

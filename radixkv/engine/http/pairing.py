@@ -14,7 +14,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from radixkv.config import Settings, roles
 from radixkv.core import messages
 from radixkv.core.keys import digest
-from radixkv.server import exchange, front
+from radixkv.server import context, state
 from radixkv.server.errors import refusal
 
 
@@ -39,7 +39,7 @@ class Pairing:
 
     def layer(self, app: ASGIApp) -> ASGIApp:
         async def read_headers(scope: Scope, receive: Receive, send: Send) -> None:
-            owner, answer = exchange.current.get(), app
+            owner, answer = context.current.get(), app
             if owner is not None and not owner.path.startswith("/radixkv/"):
                 headers = Headers(scope=scope)
                 given, key = headers.get(roles.PAIR_HEADER), headers.get(roles.KEY_HEADER, "")
@@ -90,14 +90,14 @@ class Pairing:
     def _room(self, client: _Client, pair: roles.Pair, request: Any) -> int:
         """The decode replica caches what it is sent. So two requests meet only if they have the same
         weights, namespace and tokens."""
-        owner, tokens = exchange.current.get(), array("q", request.input_ids or ()).tobytes()
+        owner, tokens = context.current.get(), array("q", request.input_ids or ()).tobytes()
         prompt = digest(pair.nonce, self._identity, owner.namespace if owner else "", tokens)
         client.sent[prompt] += 1  # samples, and a batch, may repeat a prompt
         return int.from_bytes(digest(prompt, str(client.sent[prompt]))[:8], "little") >> 1
 
 
 def _client(request: Any) -> _Client | None:
-    owner = exchange.current.get()
+    owner = context.current.get()
     if owner is None:
         return None
     is_warm_up = owner.tenant is None and getattr(request, "bootstrap_host", None) == FAKE_BOOTSTRAP_HOST
@@ -106,7 +106,7 @@ def _client(request: Any) -> _Client | None:
 
 def _pair(client: _Client, request: Any) -> roles.Pair | None:
     """SGLang's own routers name the partner in the body. A tenant may not."""
-    owner, room = exchange.current.get(), getattr(request, "bootstrap_room", None)
+    owner, room = context.current.get(), getattr(request, "bootstrap_room", None)
     if client.pair is not None or owner is None or owner.tenant is not None:
         return client.pair
     if room is None or not request.bootstrap_host:
@@ -120,5 +120,5 @@ current: Pairing
 def install(app: Any, settings: Settings) -> None:
     global current
     current = Pairing(settings)
-    front.current.on_fact(current.on_fact)
+    state.current.on_fact(current.on_fact)
     app.user_middleware.append(Middleware(current.layer))

@@ -11,8 +11,8 @@ from sglang.srt.entrypoints.openai.protocol import ChatCompletionRequest
 from sglang.srt.managers.io_struct import GenerateReqInput
 
 from radixkv.config import Settings, roles
-from radixkv.server import front
-from radixkv.server.prompt_cache.answering import caller
+from radixkv.server import state
+from radixkv.server.prompt_cache.handlers import caller
 from radixkv.tenancy.breakpoints import outline
 from radixkv.tenancy.breakpoints_offsets import Offsets
 from radixkv.tenancy.holds import Hold
@@ -68,7 +68,7 @@ class Prefixes:
 
     @property
     def _block_tokens(self) -> int:
-        server = front.current
+        server = state.current
         return server.engine.layout.block_tokens if server.engine else server.settings.kv_cache.block_size
 
     @property

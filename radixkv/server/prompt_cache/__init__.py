@@ -4,7 +4,7 @@ import sqlite3
 from typing import Any
 
 from radixkv.config import Settings, runtime
-from radixkv.server.exchange import Exchange, Prompt
+from radixkv.server.context import Exchange, Prompt
 
 _current: Any = None
 

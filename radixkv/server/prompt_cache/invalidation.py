@@ -10,9 +10,9 @@ from radixkv.config import Settings
 from radixkv.config.errors import did_you_mean, quoted
 from radixkv.core.commands import CountErasures, Invalidate, TokenPrefix
 from radixkv.engine.http.prefixes import Prefix, Prefixes
-from radixkv.server import front
-from radixkv.server.prompt_cache.answering import RefusedError, body_as
-from radixkv.server.prompt_cache.keeper import Keeper
+from radixkv.server import state
+from radixkv.server.prompt_cache.handlers import RefusedError, body_as
+from radixkv.server.prompt_cache.hold_manager import Keeper
 from radixkv.server.prompt_cache.named import NamedCaches
 from radixkv.server.prompt_cache.pins import Pins
 from radixkv.tenancy.holds import Hold
@@ -76,13 +76,13 @@ class Invalidation:
         return {"removed": {"breakpoints": breakpoints, "named_caches": caches, "pins": pins}}
 
     async def _erase(self, commands: list[Invalidate], namespace: str | None, caches: list[str]) -> None:
-        ask = front.current.channel.ask
+        ask = state.current.channel.ask
         try:
             for command in commands:
                 result = (await ask(command, _TIMEOUT_S))[0][0]
                 if "error" in result:
                     raise RefusedError(result["status"], result["error"])
-            front.current.invalidated(namespace)
+            state.current.invalidated(namespace)
         finally:
             await self.named.end(caches)
         while True:

@@ -13,8 +13,8 @@ from starlette.requests import Request
 from radixkv.config import Settings
 from radixkv.engine.http.prefixes import Prefix, Prefixes
 from radixkv.server import billing
-from radixkv.server.prompt_cache.answering import RefusedError, body_as, caller, explained
-from radixkv.server.prompt_cache.keeper import Keeper
+from radixkv.server.prompt_cache.handlers import RefusedError, body_as, caller, explained
+from radixkv.server.prompt_cache.hold_manager import Keeper
 from radixkv.tenancy import named
 from radixkv.tenancy.holds import Hold, NoRoomError
 from radixkv.tenancy.holds_file import HoldsFile

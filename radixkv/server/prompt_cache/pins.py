@@ -11,9 +11,9 @@ from radixkv.config import Settings
 from radixkv.config.pins import MOST_PINS, PinTier, check_pin
 from radixkv.core.request import FOREVER_S
 from radixkv.engine.http.prefixes import Prefix, Prefixes
-from radixkv.server import exchange
-from radixkv.server.prompt_cache.answering import RefusedError, body_as, explained
-from radixkv.server.prompt_cache.keeper import Keeper
+from radixkv.server import context
+from radixkv.server.prompt_cache.handlers import RefusedError, body_as, explained
+from radixkv.server.prompt_cache.hold_manager import Keeper
 from radixkv.tenancy.holds import Hold, NoRoomError
 from radixkv.tenancy.holds_file import HoldsFile
 from radixkv.tenancy.isolation import extra_key_for
@@ -175,12 +175,12 @@ class Pins:
             self._keeper.holds.add(hold, path)
         except NoRoomError as error:
             raise RefusedError(409, f"the pin does not fit: {error}") from None
-        own = exchange.Exchange(namespace=namespace, memory_only=memory_only, traffic=False)
-        outer = exchange.current.set(own)
+        own = context.Exchange(namespace=namespace, memory_only=memory_only, traffic=False)
+        outer = context.current.set(own)
         try:
             await self._prefixes.compute(pin, tokens, hold, path)
         finally:
             own.closed = True
-            exchange.current.reset(outer)
+            context.current.reset(outer)
         if memory_only:  # an earlier pin of this name may not have been
             self._file.delete("pin", name)

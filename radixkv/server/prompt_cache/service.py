@@ -14,13 +14,13 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from radixkv.config import Settings, runtime
 from radixkv.core import messages
 from radixkv.engine.http.prefixes import WARMING, Prefixes
-from radixkv.server import exchange, front
+from radixkv.server import context, state
 from radixkv.server.access import FOR_TENANTS, access
+from radixkv.server.context import Exchange
 from radixkv.server.errors import refusal
-from radixkv.server.exchange import Exchange
-from radixkv.server.prompt_cache.answering import RefusedError, route
+from radixkv.server.prompt_cache.handlers import RefusedError, route
+from radixkv.server.prompt_cache.hold_manager import Claim, Keeper
 from radixkv.server.prompt_cache.invalidation import Invalidation
-from radixkv.server.prompt_cache.keeper import Claim, Keeper
 from radixkv.server.prompt_cache.named import NamedCaches
 from radixkv.server.prompt_cache.pins import Pins
 from radixkv.tenancy import breakpoints, named
@@ -37,7 +37,7 @@ _SWEEP_S = 0.5
 
 class PromptCache:
     def __init__(self, app: Any, settings: Settings) -> None:
-        host = front.current
+        host = state.current
         self._file = file = HoldsFile(settings.state / "holds.sqlite")
         self._prefixes = prefixes = Prefixes(app.state, settings)
         self._keeper = keeper = (
@@ -96,7 +96,7 @@ class PromptCache:
 
     def _around(self, app: ASGIApp) -> ASGIApp:
         async def prepared(scope: Scope, receive: Receive, send: Send) -> None:
-            answer, owner = app, exchange.current.get()
+            answer, owner = app, context.current.get()
             try:
                 if self._warming and owner is None and scope.get("path", "").endswith(_READINESS):
                     raise RefusedError(503, "the pins are being computed")

@@ -11,11 +11,11 @@ import msgspec
 from radixkv.config import Settings
 from radixkv.core import commands, messages
 from radixkv.core.guard import Guard
-from radixkv.engine.http.channel import Channel
 from radixkv.policy.cost import PrefillCost
 from radixkv.server import tier_view
 from radixkv.server.billing import Billing
-from radixkv.server.exchange import Exchange
+from radixkv.server.channel import Channel
+from radixkv.server.context import Exchange
 from radixkv.server.gate import Gate
 from radixkv.server.observer import Observer
 from radixkv.telemetry import Stats

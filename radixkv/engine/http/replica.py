@@ -20,7 +20,7 @@ from starlette.datastructures import Headers
 from radixkv.config import Settings, roles
 from radixkv.core import commands, keys, messages, wire
 from radixkv.engine.scheduler import identity
-from radixkv.server import front
+from radixkv.server import state
 from radixkv.server.load import Load, Tracking
 from radixkv.tenancy.isolation import extra_key_for
 
@@ -56,7 +56,7 @@ class _Replica:
     def receive(self, fact: messages.Event) -> None:
         if isinstance(fact, messages.Started):
             self._release = fact.release
-            front.current.stats.set_engine({"release": fact.release, "role": roles.role(self._settings)})
+            state.current.stats.set_engine({"release": fact.release, "role": roles.role(self._settings)})
         elif isinstance(fact, messages.Identified):
             self._identified = fact
         elif isinstance(fact, messages.Residency) and self._watchers:
@@ -77,7 +77,7 @@ class _Replica:
             headers = Headers(raw=[(name.encode(), value.encode("latin-1")) for name, value in scope.keys])
         except ValueError as error:
             raise HTTPException(400, str(error)) from None
-        caller = front.current.gate.caller(headers)
+        caller = state.current.gate.caller(headers)
         if self._identified is None or caller is None:
             return {"root": None}
         extra_key = extra_key_for(caller.namespace, scope.extra_key)
@@ -92,8 +92,8 @@ class _Replica:
     async def stats(self) -> Any:
         """`/radixkv/stats` may want the API key, which a router does not have."""
         if self._settings.kv_cache.mode in ("shadow", "prod"):
-            await front.current.refresh()
-        return front.current.stats.snapshot()
+            await state.current.refresh()
+        return state.current.stats.snapshot()
 
     async def drain(self, draining: Annotated[StrictBool, Body(embed=True)]) -> Any:
         self._draining = draining
@@ -101,7 +101,7 @@ class _Replica:
 
     def _watch(self) -> None:
         self._next_serial = None
-        front.current.channel.tell(commands.Watch(bool(self._watchers)))
+        state.current.channel.tell(commands.Watch(bool(self._watchers)))
 
     def _pass_on(self, fact: messages.Residency) -> None:
         frame = wire.frame(wire.Change(*(getattr(fact, name) for name in wire.Change.__struct_fields__)))
@@ -140,8 +140,8 @@ class _Replica:
             model=manager.served_model_name,
             release=self._release,
             keying=keys.digest(known.identity, *known.adapters).hex() if known else "",
-            block_tokens=front.current.engine.layout.block_tokens
-            if front.current.engine
+            block_tokens=state.current.engine.layout.block_tokens
+            if state.current.engine
             else cache.block_size,
             drops_billing_line=self._prod and not cache.keep_billing_header,
             blank_tool=_BLANK_TOOL,
@@ -174,8 +174,8 @@ def _saved(tokenizer: Any) -> dict[str, bytes]:
 
 def install(app: FastAPI, settings: Settings) -> None:
     replica = _Replica(settings)
-    front.current.on_fact(replica.receive)
-    front.current.on_fact(replica.load.measure)
+    state.current.on_fact(replica.receive)
+    state.current.on_fact(replica.load.measure)
     app.add_middleware(Tracking, load=replica.load)
     app.add_api_route(wire.HOLDINGS_ROUTE, replica.holdings)
     app.add_api_route(wire.STATS_ROUTE, replica.stats)

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 from starlette.requests import Request
 
-from radixkv.server import exchange
+from radixkv.server import context
 from radixkv.server.errors import refusal
 from radixkv.tenancy.holds_file import NotSavedError
 
@@ -19,8 +19,8 @@ class RefusedError(Exception):
         self.status = status
 
 
-def caller() -> exchange.Exchange:
-    opened = exchange.current.get()
+def caller() -> context.Exchange:
+    opened = context.current.get()
     assert opened is not None, "only open routes have no exchange"
     return opened
 

@@ -14,7 +14,7 @@ from radixkv.config.pins import MOST_HELD_SHARE
 from radixkv.config.tenants import LOCAL_TIERS
 from radixkv.core import commands, keys, messages
 from radixkv.core.request import HoldRequest
-from radixkv.server.exchange import Exchange
+from radixkv.server.context import Exchange
 from radixkv.tenancy.breakpoints import LONG_S, SHORT_S
 from radixkv.tenancy.holds import Hold, Holds, NoRoomError, Owner, Room
 from radixkv.tenancy.holds_file import HoldsFile

@@ -5,9 +5,9 @@ import re
 from starlette.datastructures import MutableHeaders
 from starlette.types import Message, Receive, Scope, Send
 
+from radixkv.server.context import Exchange
 from radixkv.server.errors import refusal
-from radixkv.server.exchange import Exchange
-from radixkv.server.front import Front
+from radixkv.server.state import Front
 from radixkv.tenancy import shapes
 
 NO_LEDGER = "the server cannot record usage at the moment; nothing was charged"

@@ -37,7 +37,7 @@ class Asked:
         return xxhash.xxh3_64_intdigest(ascii(opening).encode()) / 2**64
 
 
-def read(path: str, headers: Mapping[str, str], data: bytes) -> Asked:
+def read_request(path: str, headers: Mapping[str, str], data: bytes) -> Asked:
     try:
         body = orjson.loads(data)
     except orjson.JSONDecodeError:

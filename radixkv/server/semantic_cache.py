@@ -15,9 +15,9 @@ from radixkv.config import Settings
 from radixkv.config.roles import PAIR_HEADER
 from radixkv.semantic import wire
 from radixkv.semantic.question import Question, read_question
-from radixkv.server import exchange, front
+from radixkv.server import context, state
+from radixkv.server.context import Exchange
 from radixkv.server.errors import refusal
-from radixkv.server.exchange import Exchange
 
 if TYPE_CHECKING:
     from radixkv.semantic.cache import AnswerCache, Lookup
@@ -40,7 +40,7 @@ class Answers:
         self._app, self._cache = app, cache
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        opened = exchange.current.get()
+        opened = context.current.get()
         if opened is not None and opened.path in _CHAT_ROUTES and scope.get("method") == "POST":
             await self._chat(opened, scope, receive, send)
         elif opened is not None and _OUTDATES_ANSWERS.search(opened.path):
@@ -121,7 +121,7 @@ def _wants_stream(opened: Exchange) -> bool:
 
 
 def _replay(opened: Exchange, answer: wire.Answer) -> Response:
-    front.current.reused_answer(opened, answer.prompt_tokens, answer.output_tokens)
+    state.current.reused_answer(opened, answer.prompt_tokens, answer.output_tokens)
     if not _wants_stream(opened):
         return Response(
             wire.whole(opened.api, answer), headers={HEADER: "hit"}, media_type="application/json"
@@ -152,7 +152,7 @@ def install(app: FastAPI, settings: Settings) -> None:
             await asyncio.sleep(_EXPIRY_INTERVAL_S)
             cache.expire()
 
-    front.current.on_ready(expire)
-    front.current.on_invalidate(cache.clear)
-    front.current.stats.add_section("semantic", cache.stats)
+    state.current.on_ready(expire)
+    state.current.on_invalidate(cache.clear)
+    state.current.stats.add_section("semantic", cache.stats)
     app.add_middleware(Answers, cache=cache)

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
+from radixkv.core.view import Reach, View
 from radixkv.core.wire import Speeds
-from radixkv.stage.view import Reach, View
 
 RUNNING_TOKENS = 256  # what a request that is generating weighs, as prefill tokens
 # A replica is passed over, whatever it holds, when its load is this many times the mean and the idlest
