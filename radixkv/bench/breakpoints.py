@@ -41,16 +41,16 @@ def _measure(tokenizer: Any, offsets: Any, body: dict[str, Any], rounds: int, fo
     from radixkv.config import Settings
     from radixkv.core.layout import KvLayout
     from radixkv.core.messages import Admitted, Started
-    from radixkv.server.context import Exchange
-    from radixkv.server.prompt_cache.hold_manager import Keeper
+    from radixkv.server.context import RequestContext
+    from radixkv.server.prompt_cache.hold_manager import HoldManager
     from radixkv.tenancy.breakpoints import outline
     from radixkv.tenancy.holds_file import HoldsFile
 
     nvme = {"path": folder, "size": "1GiB"}
     settings = Settings.model_validate({"model": "none", "state": folder, "kv-cache": {"nvme": nvme}})
-    keeper = Keeper(settings, HoldsFile(folder / "holds.sqlite"), lambda *_, **__: None)
-    keeper.start(Started(KvLayout.plain(settings.kv_cache.block_size, 1), 0, {"nvme": 2**40}))
-    messages, exchange = body["messages"], Exchange()
+    manager = HoldManager(settings, HoldsFile(folder / "holds.sqlite"), lambda *_, **__: None)
+    manager.start(Started(KvLayout.plain(settings.kv_cache.block_size, 1), 0, {"nvme": 2**40}))
+    messages, exchange = body["messages"], RequestContext()
 
     def tokenise(count: int = len(messages)) -> list[int]:
         text = tokenizer.apply_chat_template(messages[:count], tokenize=False, add_generation_prompt=True)
@@ -64,8 +64,8 @@ def _measure(tokenizer: Any, offsets: Any, body: dict[str, Any], rounds: int, fo
         return offsets.marks(outline(body), request.input_ids)
 
     def hold() -> None:
-        keeper.claim(exchange, request, None, locate())
-        keeper.admitted(admitted)
+        manager.claim(exchange, request, None, locate())
+        manager.admitted(admitted)
 
     work = {
         "locate": locate,

@@ -24,7 +24,7 @@ from radixkv.harness.server import Server, free_port, merged
 _TIERS = {"gpu": 8192, "host-memory": 12_288, "nvme": 32_768}
 
 
-class Workload(NamedTuple):
+class RouteWorkload(NamedTuple):
     conversations: int
     turns: int
     system_tokens: int  # shared by all
@@ -42,9 +42,9 @@ class Workload(NamedTuple):
 
 
 WORKLOADS = {
-    "agents": Workload(8, 6, 512, 256, 128),  # they fit the two GPU pools
-    "agents-on-disk": Workload(48, 4, 512, 512, 128),  # they need both disks
-    "hot-prefix": Workload(200, 1, 2048, 32, 0, clients=32),
+    "agents": RouteWorkload(8, 6, 512, 256, 128),  # they fit the two GPU pools
+    "agents-on-disk": RouteWorkload(48, 4, 512, 512, 128),  # they need both disks
+    "hot-prefix": RouteWorkload(200, 1, 2048, 32, 0, clients=32),
 }
 
 
@@ -58,7 +58,7 @@ async def _first_token_s(session: aiohttp.ClientSession, url: str, prompt: dict[
     return seconds
 
 
-async def _play(urls: list[str], workload: Workload, salt: int, seed: int) -> list[float]:
+async def _play(urls: list[str], workload: RouteWorkload, salt: int, seed: int) -> list[float]:
     """Each client takes a waiting conversation at random, and sends its next turn."""
     waiting, turn, pick = list(map(deque, workload.prompts(salt))), itertools.cycle(urls), random.Random(seed)
     times_s = []
@@ -75,7 +75,9 @@ async def _play(urls: list[str], workload: Workload, salt: int, seed: int) -> li
     return times_s
 
 
-def _run(replicas: list[Server], urls: list[str], workload: Workload, salt: int, seed: int) -> list[float]:
+def _run(
+    replicas: list[Server], urls: list[str], workload: RouteWorkload, salt: int, seed: int
+) -> list[float]:
     for replica in replicas:
         replica.flush()
     time.sleep(wire.HEARTBEAT_S / 2)  # for the router to hear of it
@@ -155,7 +157,7 @@ def command(
         for replica in replicas:
             replica.spawn()
         urls = [replica.wait_until_ready().url for replica in replicas]
-        asyncio.run(_play(urls, Workload(4, 2, 512, 256, 128), 10**6, 0))  # lazy initialisation
+        asyncio.run(_play(urls, RouteWorkload(4, 2, 512, 256, 128), 10**6, 0))  # lazy initialisation
         if workloads := [name for name in names or WORKLOADS if name in WORKLOADS]:
             with _routers(urls, peer) as routers:
                 ways = {name: [router.url] for name, router in routers.items()} | {"round-robin": urls}
@@ -169,7 +171,7 @@ def command(
 def _compare(replicas: list[Server], ways: dict[str, list[str]], workloads: list[str], rounds: int) -> None:
     """Every run has new text: a flush does not empty sglang-router's own tree."""
     salts = itertools.count()
-    click.echo("| Workload | Router | Hit rate, % | p50, ms | p95, ms | Busier replica, % of requests |")
+    click.echo("| RouteWorkload | Router | Hit rate, % | p50, ms | p95, ms | Busier replica, % of requests |")
     for workload in workloads:
         results: dict[str, list[list[float]]] = {way: [] for way in ways}
         for number in range(rounds):

@@ -25,7 +25,7 @@ _MOST_PAIRS = 100_000
 _THRESHOLDS = [percent / 100 for percent in (*range(70, 90, 2), *range(90, 101))]
 
 
-class Pair(NamedTuple):
+class LabelledPair(NamedTuple):
     a: str
     b: str
     same_answer: bool
@@ -37,19 +37,19 @@ class Pair(NamedTuple):
 
 
 class Scored(NamedTuple):
-    pair: Pair
+    pair: LabelledPair
     similarity: float  # -1 where the cache would be bypassed
     refused: bool
 
 
-def read_pairs(path: Path) -> list[Pair]:
+def read_pairs(path: Path) -> list[LabelledPair]:
     """Raises TraceError."""
     pairs = []
     for number, record in read_lines(path):
         with at_line(path, number):
             match record:
                 case {"a": str(a), "b": str(b), "same_answer": bool(same)} if a.strip() and b.strip():
-                    pairs.append(Pair(a, b, same))
+                    pairs.append(LabelledPair(a, b, same))
                 case _:
                     raise ValueError('expected {"a": QUESTION, "b": QUESTION, "same_answer": true or false}')
             if len(pairs) > _MOST_PAIRS:
@@ -59,7 +59,7 @@ def read_pairs(path: Path) -> list[Pair]:
     return pairs
 
 
-def score(pairs: Iterable[Pair], embedder: Embedder) -> list[Scored]:
+def score(pairs: Iterable[LabelledPair], embedder: Embedder) -> list[Scored]:
     from radixkv.semantic.guards import objection
 
     scored = []

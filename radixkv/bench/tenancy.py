@@ -82,15 +82,15 @@ async def _layers(folder: Path, rounds: int) -> dict[str, Any]:
     from starlette.routing import Route, Router
 
     from radixkv.server import context
-    from radixkv.server.gate import Gate
-    from radixkv.server.middleware import Exchanges
-    from radixkv.server.state import Front
+    from radixkv.server.gate import AuthGate
+    from radixkv.server.middleware import ContextMiddleware
+    from radixkv.server.state import ServerState
 
     file = folder / "layers.yaml"
     file.write_text(
         yaml.safe_dump({"model": "none", "state": "state", "kv-cache": {"mode": "stock"}} | _METERED)
     )
-    server = Front(load(file))
+    server = ServerState(load(file))
     question = orjson.dumps({"messages": [{"role": "user", "content": "word " * 2000}]})
     answer = orjson.dumps(
         {"choices": [{"message": {"content": "word " * 200}}], "usage": {"prompt_tokens": 2000}}
@@ -109,8 +109,8 @@ async def _layers(folder: Path, rounds: int) -> dict[str, Any]:
         assert message.get("status", 200) == 200
 
     bare = Router([Route("/v1/chat/completions", chat, methods=["POST"])])
-    gate = Gate(server.settings.tenants, bare.routes, (), lambda *_: "")
-    apps: list[Any] = [bare, gate.around(Exchanges(bare, server))]
+    gate = AuthGate(server.settings.tenants, bare.routes, (), lambda *_: "")
+    apps: list[Any] = [bare, gate.around(ContextMiddleware(bare, server))]
     scope = {"type": "http", "method": "POST", "path": "/v1/chat/completions"}
     walls: tuple[list[float], ...] = ([], [])
     cpus: tuple[list[float], ...] = ([], [])

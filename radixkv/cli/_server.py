@@ -12,7 +12,7 @@ API_KEY_VARIABLE = "RADIXKV_API_KEY"
 _MAX_REPLY_BYTES = 256 << 20
 
 
-class Server:
+class ServerClient:
     def __init__(self, address: str) -> None:
         """Takes what people paste: `host:port`, a client's base URL, or one of our routes."""
         address = address.strip()
@@ -64,3 +64,6 @@ class Server:
         if not isinstance(stats, dict) or "mode" not in stats:
             raise BadInput(f"{self}/radixkv/stats is not radixkv's JSON")
         return stats
+
+
+Server = ServerClient

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from radixkv.cli._server import Server
+from radixkv.cli._server import ServerClient
 from radixkv.cli._terminal import BadInput
 from radixkv.stage import totals
 
@@ -17,7 +17,7 @@ def expecting_our_format() -> Iterator[None]:
         raise BadInput("the server's stats are not in this version's format; --json prints them") from None
 
 
-def hosts_at(servers: Sequence[Server]) -> list[dict[str, Any]]:
+def hosts_at(servers: Sequence[ServerClient]) -> list[dict[str, Any]]:
     """A replica that does not answer is listed as down, unless none does."""
     hosts: dict[str, dict[str, Any]] = {}
     problems = []
@@ -43,7 +43,7 @@ def hosts_at(servers: Sequence[Server]) -> list[dict[str, Any]]:
     return list(hosts.values())
 
 
-def stats_at(servers: Sequence[Server]) -> dict[str, Any]:
+def stats_at(servers: Sequence[ServerClient]) -> dict[str, Any]:
     if len(servers) == 1:
         return servers[0].stats()
     with expecting_our_format():

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from radixkv.cli._server import Server
+from radixkv.cli._server import ServerClient
 from radixkv.cli._stage import expecting_our_format, hosts_at
 from radixkv.cli._terminal import console, echo_json, say, table
 from radixkv.config.size import format_bytes
@@ -20,7 +20,7 @@ def command(urls: tuple[str, ...], as_json: bool) -> None:
 
     If they want a key, put the admin key in RADIXKV_API_KEY.
     """
-    hosts = hosts_at([Server(url) for url in urls or ["http://127.0.0.1:30000"]])
+    hosts = hosts_at([ServerClient(url) for url in urls or ["http://127.0.0.1:30000"]])
     if as_json:
         echo_json(hosts)
         return

@@ -5,7 +5,7 @@ from typing import Any
 import click
 import httpx
 
-from radixkv.cli._server import Server
+from radixkv.cli._server import ServerClient
 from radixkv.cli._terminal import BadInput, echo_json, say
 from radixkv.stage.probe import Probe, ProbeError
 
@@ -22,7 +22,7 @@ def command(url: str, model: str | None, as_json: bool) -> None:
     It sends up to 16 short requests, among them one random prefix twice. If the server wants an API key,
     put it in RADIXKV_API_KEY.
     """
-    server = Server(url)
+    server = ServerClient(url)
     headers = server.headers() | {"x-radixkv-semantic-cache": "off"}
     try:
         with httpx.Client(base_url=str(server), headers=headers, timeout=_TIMEOUT) as client:
@@ -50,7 +50,7 @@ def _lines(found: dict[str, Any]) -> list[tuple[str, str]]:
         reuse = f"{'probably' if prefix['reused'] else 'not seen'}: {times}; it reports no cached tokens"
     salt = {True: "keeps prefixes apart", False: "does NOT keep prefixes apart", None: ""}
     return [
-        ("Server", f"radixkv in mode {found['mode']}, on {engine}" if found["mode"] else engine),
+        ("ServerClient", f"radixkv in mode {found['mode']}, on {engine}" if found["mode"] else engine),
         ("Model", found["model"]),
         ("Release", found["release"]),
         ("Tiers", ", ".join(map(str, found["tiers"]))),

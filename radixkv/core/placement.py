@@ -27,7 +27,7 @@ _ASSUMED_PREFILL_S = 1e-4
 _ASSUMED_SHARES = (0.05, 0.2, 0.3)  # of prefill time, to restore from host memory, NVMe and remote
 
 
-class Prompt(NamedTuple):
+class KeyedPrompt(NamedTuple):
     ids: Sequence[int]
     tokens: int
     block_tokens: int
@@ -66,7 +66,7 @@ class Placed(Generic[R]):
             self.replica.view.forget(self.guessed)
 
 
-def place(offers: Sequence[tuple[R, Prompt]]) -> Placed[R]:
+def place(offers: Sequence[tuple[R, KeyedPrompt]]) -> Placed[R]:
     """Each replica comes with the request as it would key it: releases differ in that."""
     replicas = [replica for replica, _ in offers]
     reaches = [replica.view.reach(prompt.ids) for replica, prompt in offers]
@@ -106,7 +106,9 @@ def _cap(loads: list[int], slack: float) -> float:
     return max(OVERLOAD_RATIO * sum(loads) / len(loads), min(loads) + slack)
 
 
-def _work(replica: Replica, prompt: Prompt, reach: Reach, shared: int, prefill_s: float) -> tuple[int, int]:
+def _work(
+    replica: Replica, prompt: KeyedPrompt, reach: Reach, shared: int, prefill_s: float
+) -> tuple[int, int]:
     """The tokens that need no prefill, and the time that the prompt would take, in prefill tokens."""
     held = max(reach.guessed, shared)
     work = float(prompt.tokens - held * prompt.block_tokens)

@@ -9,10 +9,10 @@ import msgspec
 
 from radixkv.config.geometry import DEFAULT_BLOCK_TOKENS
 
-HOLDINGS_ROUTE = "/radixkv/holdings"
-ROOT_ROUTE = f"{HOLDINGS_ROUTE}/root"
-STATS_ROUTE = f"{HOLDINGS_ROUTE}/stats"
-TOKENIZER_ROUTE = f"{HOLDINGS_ROUTE}/tokenizer"
+RESIDENCY_ROUTE = "/radixkv/holdings"
+ROOT_ROUTE = f"{RESIDENCY_ROUTE}/root"
+STATS_ROUTE = f"{RESIDENCY_ROUTE}/stats"
+TOKENIZER_ROUTE = f"{RESIDENCY_ROUTE}/tokenizer"
 # "NUMBER [TOKENS TO COMPUTE]". The replica lists the number in its load, so no router counts a request twice.
 TICKET_HEADER = "x-radixkv-ticket"
 KEY_HEADERS = ("authorization", "x-api-key", "x-goog-api-key")
@@ -56,7 +56,7 @@ class Change(msgspec.Struct, tag=True):
     nvme: bytes = b""
 
 
-class Scope(msgspec.Struct, frozen=True):
+class RootQuery(msgspec.Struct, frozen=True):
     """All that decides, besides its tokens, which blocks a request may share."""
 
     keys: tuple[tuple[str, str], ...] = ()  # the client's KEY_HEADERS

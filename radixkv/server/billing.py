@@ -7,7 +7,7 @@ from typing import Any
 
 from radixkv.config import Settings, runtime
 from radixkv.config.tenants import Prices
-from radixkv.server.context import Exchange
+from radixkv.server.context import RequestContext
 from radixkv.tenancy.ledger import FILE_NAME, Kind, Ledger, Row
 from radixkv.tenancy.usage import Usage
 
@@ -34,31 +34,31 @@ class Billing:
     def stalled(self) -> bool:
         return self._ledger is not None and self._ledger.stalled_s > TIMEOUT_S
 
-    def note(self, exchange: Exchange) -> None:
+    def note(self, request: RequestContext) -> None:
         """Brings the exchange's row up to date, in the background."""
-        if self._ledger is None or not (exchange.traffic and self._bills_requests):
+        if self._ledger is None or not (request.traffic and self._bills_requests):
             return
-        usage, row = exchange.usage, None
-        if usage.prompt_tokens and not exchange.failed:
-            whole = not exchange.unfinished and exchange.finish_reason != "abort"
-            kind: Kind = "reused" if exchange.reused else "answered" if whole else "aborted"
-            row = Row(exchange.time_s, exchange.tenant or "", kind, usage)
-        if row != exchange.billed:
-            exchange.billed, exchange.committed = row, self._ledger.write(exchange.id, row)
+        usage, row = request.usage, None
+        if usage.prompt_tokens and not request.failed:
+            whole = not request.unfinished and request.finish_reason != "abort"
+            kind: Kind = "reused" if request.reused else "answered" if whole else "aborted"
+            row = Row(request.time_s, request.tenant or "", kind, usage)
+        if row != request.billed:
+            request.billed, request.committed = row, self._ledger.write(request.id, row)
 
-    async def commit(self, exchange: Exchange) -> bool:
+    async def commit(self, request: RequestContext) -> bool:
         """Whether the row is durable in time. If it is not, it is withdrawn, and the answer must be too."""
-        self.note(exchange)
-        if exchange.billed is None or exchange.committed is None or exchange.committed.done():
+        self.note(request)
+        if request.billed is None or request.committed is None or request.committed.done():
             return True
         try:
             async with asyncio.timeout(TIMEOUT_S):
-                await asyncio.wrap_future(exchange.committed)
+                await asyncio.wrap_future(request.committed)
         except TimeoutError:
             self._withheld += 1
-            exchange.failed = True
-            self.note(exchange)
-        return not exchange.failed
+            request.failed = True
+            self.note(request)
+        return not request.failed
 
     def store(
         self, row_id: str, tenant: str | None, time_s: float, token_seconds: int

@@ -22,11 +22,11 @@ _NO_IDS = np.empty(0, np.uint64)
 
 
 @dataclass(slots=True, eq=False)
-class Prompt:
+class PromptState:
     """With `n` above 1 a prompt becomes several scheduler requests. Only the first, the lead, is counted."""
 
-    exchange: "Exchange"
-    lead: str
+    request: "RequestContext"
+    first_request_id: str
     tokens: int
     rids: list[str] = field(default_factory=list)
     claim: Claimed | None = None
@@ -34,7 +34,7 @@ class Prompt:
     cached_tokens: int | None = None  # None until the prompt is known to have run
     cached_details: Any = None
     generated_tokens: dict[str, int] = field(default_factory=dict)  # by scheduler request
-    # From the scheduler's facts, in shadow mode and prod.
+    # From the scheduler's events, in shadow mode and prod.
     unreleased: int = 0
     admitted: Admitted | None = None
     tiers: dict[str, int] = field(default_factory=dict)  # matched tokens; in shadow mode, prod's
@@ -68,12 +68,12 @@ class Prompt:
     @property
     def signals(self) -> Signals:
         stop = {"stop": "end_turn", "length": "length"}.get(self.finish_reason or "", "abort")
-        stop = "tool_use" if self.exchange.called_tool else stop
-        return self.exchange.hints._replace(stop=stop, output_tokens=self.output_tokens)
+        stop = "tool_use" if self.request.called_tool else stop
+        return self.request.hints._replace(stop=stop, output_tokens=self.output_tokens)
 
 
 @dataclass(eq=False)
-class Exchange:
+class RequestContext:
     hints: Signals = field(default_factory=Signals)
     tenant: str | None = None
     namespace: str = ""
@@ -86,7 +86,7 @@ class Exchange:
     time_s: float = field(default_factory=time.time)
     started_s: float = field(default_factory=time.monotonic)
     extras: dict[str, Any] = field(default_factory=dict)  # for the layers further in
-    prompts: list[Prompt] = field(default_factory=list)
+    prompts: list[PromptState] = field(default_factory=list)
     unfinished: int = 0  # scheduler requests whose last output has not come
     finish_reason: str | None = None  # the engine's; one abort makes it "abort"
     called_tool: bool = False
@@ -95,7 +95,7 @@ class Exchange:
     billed: Row | None = None
     committed: Future[None] | None = None  # of that row
     failed: bool = False  # the client was sent an error, and pays nothing
-    closed: bool = False  # the response has ended; the scheduler's last facts may still be on their way
+    closed: bool = False  # the response has ended; the scheduler's last events may still be on their way
     concluded: bool = False
 
     @cached_property
@@ -115,4 +115,4 @@ class Exchange:
         return self.reused or total(prompt.usage for prompt in self.prompts)
 
 
-current: ContextVar[Exchange | None] = ContextVar("radixkv_exchange", default=None)
+current: ContextVar[RequestContext | None] = ContextVar("radixkv_exchange", default=None)

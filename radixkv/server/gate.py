@@ -25,7 +25,7 @@ REFUSALS = {
 }
 
 
-class Gate:
+class AuthGate:
     def __init__(
         self,
         tenants: Mapping[str, Tenant],

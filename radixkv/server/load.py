@@ -17,14 +17,14 @@ _KEPT = 0.9  # of the restores measured so far, at each new one
 
 @dataclass(slots=True, eq=False)
 class _Request:
-    exchange: context.Exchange
+    request: context.RequestContext
     ticket: int = 0
     expected_tokens: int = _ALL  # by its router's reckoning, which knows what is cached
     answering: bool = False
 
     def queued_tokens(self) -> int:
         tokens = 0
-        for prompt in () if self.answering else self.exchange.prompts:
+        for prompt in () if self.answering else self.request.prompts:
             if prompt.admitted is None:
                 tokens += min(prompt.tokens, self.expected_tokens)
             elif prompt.first_token_s is None:
@@ -40,9 +40,7 @@ class Load:
 
     def requests(self) -> list[tuple[int, int]]:
         """Only those that have reached the scheduler. Until then, a router keeps its own figure."""
-        return [
-            (request.ticket, request.queued_tokens()) for request in self.open if request.exchange.prompts
-        ]
+        return [(request.ticket, request.queued_tokens()) for request in self.open if request.request.prompts]
 
     def speeds(self) -> wire.Speeds:
         prefill_s = (state.current.prefill.seconds(_TYPICAL_TOKENS) or 0.0) / _TYPICAL_TOKENS
@@ -50,14 +48,14 @@ class Load:
         host_s = token_s.pop("host_s", 0.0)  # what is read from below goes on through host memory
         return wire.Speeds(prefill_s, host_s, **{name: host_s + read_s for name, read_s in token_s.items()})
 
-    def measure(self, fact: messages.Event) -> None:
-        if isinstance(fact, messages.Admitted):
-            _, host, stored = fact.cached_tokens
+    def measure(self, event: messages.Event) -> None:
+        if isinstance(event, messages.Admitted):
+            _, host, stored = event.cached_tokens
             self._copying_tokens += host + stored
             if stored:
-                self._restored("remote_s" if fact.remote_tokens else "nvme_s", fact.disk_wait_s, stored)
-        elif isinstance(fact, messages.Prefilled) and self._copying_tokens:
-            self._restored("host_s", fact.copy_s, self._copying_tokens)
+                self._restored("remote_s" if event.remote_tokens else "nvme_s", event.disk_wait_s, stored)
+        elif isinstance(event, messages.Prefilled) and self._copying_tokens:
+            self._restored("host_s", event.copy_s, self._copying_tokens)
             self._copying_tokens = 0
 
     def _restored(self, name: str, seconds: float, tokens: int) -> None:
@@ -65,7 +63,7 @@ class Load:
         self._restores[name] = _KEPT * old_s + seconds, _KEPT * old_tokens + tokens
 
 
-class Tracking:
+class LoadMiddleware:
     def __init__(self, app: ASGIApp, load: Load) -> None:
         self._app, self._load = app, load
 

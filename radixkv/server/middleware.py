@@ -8,17 +8,17 @@ from radixkv.config.flags import as_switch
 from radixkv.config.tenants import WRITING_FLAGS
 from radixkv.server import context, headers
 from radixkv.server.access import Target
-from radixkv.server.context import Exchange
+from radixkv.server.context import RequestContext
 from radixkv.server.errors import refusal
 from radixkv.server.gate import PASSED
-from radixkv.server.response import NO_LEDGER, Reply
-from radixkv.server.state import Front
+from radixkv.server.response import NO_LEDGER, ResponseWriter
+from radixkv.server.state import ServerState
 from radixkv.tenancy import isolation, shapes
 from radixkv.tenancy.keyring import Caller
 
 
-class Exchanges:
-    def __init__(self, app: ASGIApp, server: Front) -> None:
+class ContextMiddleware:
+    def __init__(self, app: ASGIApp, server: ServerState) -> None:
         self._app, self._server = app, server
         settings = server.settings
         self._body_size = settings.max_body_size
@@ -38,7 +38,7 @@ class Exchanges:
             return
         except ClientDisconnect:
             return
-        reply = Reply(self._server, opened, scope, receive, send)
+        reply = ResponseWriter(self._server, opened, scope, receive, send)
         token = context.current.set(opened)
         try:
             await self._app(scope, reply.receive, reply.send)
@@ -50,7 +50,7 @@ class Exchanges:
                 None,
             )  # it is in a cycle with its prompts, and may be collected late
 
-    async def _open(self, request: Request, target: Target, caller: Caller) -> Exchange:
+    async def _open(self, request: Request, target: Target, caller: Caller) -> RequestContext:
         try:
             hints, memory_only = headers.hints(request.headers), headers.memory_only(request.headers)
         except ValueError as error:
@@ -61,7 +61,7 @@ class Exchanges:
             )
         if target.level == "tenant" and request.method == "POST" and self._server.billing.stalled:
             raise HTTPException(503, NO_LEDGER)
-        opened = Exchange(
+        opened = RequestContext(
             hints,
             caller.tenant,
             caller.namespace,
@@ -88,7 +88,7 @@ class Exchanges:
         raise HTTPException(413, f"the request's body is over the limit of {self._body_size}")
 
 
-def _keep_to_own_responses(opened: Exchange, tenant: str, target: Target) -> None:
+def _keep_to_own_responses(opened: RequestContext, tenant: str, target: Target) -> None:
     """SGLang keeps all stored responses in one table, under an id that the client may choose."""
     body = opened.body or {}
     for named in (target.parameters.get("response_id"), body.get("previous_response_id")):

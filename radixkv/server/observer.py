@@ -1,4 +1,4 @@
-"""Joins HTTP requests with the scheduler's facts, into one decision for each."""
+"""Joins HTTP requests with the scheduler's events, into one decision for each."""
 
 import asyncio
 import socket
@@ -14,13 +14,13 @@ from radixkv.core.layout import KvLayout
 from radixkv.policy.cost import PrefillCost
 from radixkv.server import summary
 from radixkv.server.channel import Channel
-from radixkv.server.context import Exchange, Prompt
+from radixkv.server.context import PromptState, RequestContext
 from radixkv.server.shadow import Shadow
 from radixkv.telemetry import DecisionLog, Stats
 from radixkv.traces.recorder import TraceRecorder
 
-# How long an ended response waits for facts. Those of a request that never ran do not come.
-_FACTS_TIMEOUT_S = 2.0
+# How long an ended response waits for events. Those of a request that never ran do not come.
+_EVENTS_TIMEOUT_S = 2.0
 
 
 class Observer:
@@ -33,7 +33,7 @@ class Observer:
         channel: Channel,
         guard: Guard,
         prefill: PrefillCost,
-        bill: Callable[[Exchange], None],
+        bill: Callable[[RequestContext], None],
     ) -> None:
         self._settings = cache = settings.kv_cache
         self._stats, self._channel, self._guard, self._bill = stats, channel, guard, bill
@@ -42,87 +42,89 @@ class Observer:
         self.recorder = TraceRecorder(None, cache.block_size)  # until the block size is known
         self._prefill = prefill
         self.shadow: Shadow | None = None
-        self._prompts: dict[str, Prompt] = {}  # by scheduler request id
+        self._prompts: dict[str, PromptState] = {}  # by scheduler request id
         self._engine = messages.Started(KvLayout.plain(cache.block_size, 0), 0, {})
 
-    def expect(self, prompt: Prompt, rid: str) -> None:
-        if not prompt.exchange.closed:
+    def expect(self, prompt: PromptState, rid: str) -> None:
+        if not prompt.request.closed:
             self._prompts[rid] = prompt
             prompt.unreleased += 1
 
-    def responded(self, ended: Exchange) -> None:
+    def responded(self, ended: RequestContext) -> None:
         self._conclude_if_settled(ended)
         if not ended.concluded:
-            asyncio.get_running_loop().call_later(_FACTS_TIMEOUT_S, self._guard, self._conclude, ended)
+            asyncio.get_running_loop().call_later(_EVENTS_TIMEOUT_S, self._guard, self._conclude, ended)
 
-    def handle(self, fact: messages.Event) -> None:
-        match fact:
+    def handle(self, event: messages.Event) -> None:
+        match event:
             case messages.Started():
-                self._engine = fact
-                self.recorder = TraceRecorder(self._settings.trace, fact.layout.block_tokens)
-                self.shadow = Shadow(self._settings, fact) if self._settings.mode == "shadow" else None
+                self._engine = event
+                self.recorder = TraceRecorder(self._settings.trace, event.layout.block_tokens)
+                self.shadow = Shadow(self._settings, event) if self._settings.mode == "shadow" else None
             case messages.Flushed() if self.shadow is not None:
                 self.shadow.model.clear()
             case messages.Prefilled():
-                self._prefilled(fact)
-            case messages.Admitted(rid=rid) if rid in self._prompts and self._prompts[rid].lead == rid:
-                self._admitted(self._prompts[rid], fact)
+                self._prefilled(event)
+            case messages.Admitted(rid=rid) if (
+                rid in self._prompts and self._prompts[rid].first_request_id == rid
+            ):
+                self._admitted(self._prompts[rid], event)
             case messages.Released(rid=rid) if rid in self._prompts:
-                self._released(self._prompts[rid], fact)
+                self._released(self._prompts[rid], event)
 
     def close(self) -> None:
         self.log.close()
         self.recorder.close()
 
-    def _admitted(self, prompt: Prompt, fact: messages.Admitted) -> None:
-        prompt.admitted, size = fact, self._engine.layout.block_tokens
+    def _admitted(self, prompt: PromptState, event: messages.Admitted) -> None:
+        prompt.admitted, size = event, self._engine.layout.block_tokens
         if self.shadow is not None:
-            self.shadow.look_up(prompt, fact)
+            self.shadow.look_up(prompt, event)
         else:
-            gpu, host, stored = fact.cached_tokens
-            prompt.tiers = {"gpu": gpu, "nvme": stored - fact.remote_tokens, "remote": fact.remote_tokens}
+            gpu, host, stored = event.cached_tokens
+            prompt.tiers = {"gpu": gpu, "nvme": stored - event.remote_tokens, "remote": event.remote_tokens}
             # The pool that only stages a store's pages is part of that tier.
             below = next((tier for tier in self._engine.capacities if tier != "gpu"), "host-memory")
             prompt.tiers[below] = prompt.tiers.get(below, 0) + host
-            prompt.ids, prompt.miss_reason = np.frombuffer(fact.ids, np.uint64), fact.miss_reason
+            prompt.ids, prompt.miss_reason = np.frombuffer(event.ids, np.uint64), event.miss_reason
         matched = prompt.matched_tokens // size
         if matched and matched >= (prompt.tokens - 1) // size:  # the last token is always computed
             prompt.miss_reason = None
-        elif fact.declined or (
-            fact.reusable_tokens < prompt.tokens - 1 and matched >= fact.reusable_tokens // size
+        elif event.declined or (
+            event.reusable_tokens < prompt.tokens - 1 and matched >= event.reusable_tokens // size
         ):
             prompt.miss_reason = "bypassed"  # prompt logprobs need the prompt computed
         else:
             prompt.miss_reason = prompt.miss_reason or "new"
 
-    def _prefilled(self, fact: messages.Prefilled) -> None:
-        if not fact.waited_for_copy:
-            self._prefill.observe(fact.extents, fact.seconds)
-        for rid in fact.first_tokens:
+    def _prefilled(self, event: messages.Prefilled) -> None:
+        if not event.waited_for_copy:
+            self._prefill.observe(event.extents, event.seconds)
+        for rid in event.first_tokens:
             prompt = self._prompts.get(rid)
             if prompt is not None and prompt.admitted is not None and prompt.first_token_s is None:
-                prompt.first_token_s = fact.at_s
-                prompt.copy_s = fact.copy_s if any(prompt.admitted.cached_tokens[1:]) else 0.0
+                prompt.first_token_s = event.at_s
+                prompt.copy_s = event.copy_s if any(prompt.admitted.cached_tokens[1:]) else 0.0
                 if self.shadow is not None:
                     self.shadow.prefilled(prompt)
-                self._conclude_if_settled(prompt.exchange)
+                self._conclude_if_settled(prompt.request)
 
-    def _released(self, prompt: Prompt, fact: messages.Released) -> None:
-        if fact.finish_reason is None or prompt.admitted is None:
+    def _released(self, prompt: PromptState, event: messages.Released) -> None:
+        if event.finish_reason is None or prompt.admitted is None:
             return
         prompt.unreleased -= 1
-        prompt.finish_reason, prompt.output_tokens = fact.finish_reason, fact.output_tokens
+        prompt.finish_reason, prompt.output_tokens = event.finish_reason, event.output_tokens
         if self.shadow is not None:
-            self.shadow.released(prompt, fact.tail)
+            self.shadow.released(prompt, event.tail)
         else:
-            prompt.output_ids = np.frombuffer(fact.tail, np.uint64)
-        self._conclude_if_settled(prompt.exchange)
+            prompt.output_ids = np.frombuffer(event.tail, np.uint64)
+        self._conclude_if_settled(prompt.request)
 
-    def _conclude_if_settled(self, ended: Exchange) -> None:
+    def _conclude_if_settled(self, ended: RequestContext) -> None:
         if ended.closed and all(prompt.settled for prompt in ended.prompts):
             self._conclude(ended)
 
-    def _conclude(self, ended: Exchange) -> None:
+    def _conclude(self, ended: RequestContext) -> None:
         if ended.concluded:
             return
         ended.concluded, now_s = True, time.time()
@@ -141,9 +143,9 @@ class Observer:
             if self.shadow is not None:
                 self.shadow.answered(prompt, now_s)
             else:
-                self._channel.tell(commands.Answered(prompt.lead, now_s, *prompt.signals))
+                self._channel.tell(commands.Answered(prompt.first_request_id, now_s, *prompt.signals))
 
-    def _record(self, ended: Exchange, now_s: float) -> None:
+    def _record(self, ended: RequestContext, now_s: float) -> None:
         shadow = self.shadow is not None
         decision = summary.decision(
             ended, shadow, self._worker, self._engine.layout.token_bytes, self._prefill

@@ -5,9 +5,9 @@ import re
 from starlette.datastructures import MutableHeaders
 from starlette.types import Message, Receive, Scope, Send
 
-from radixkv.server.context import Exchange
+from radixkv.server.context import RequestContext
 from radixkv.server.errors import refusal
-from radixkv.server.state import Front
+from radixkv.server.state import ServerState
 from radixkv.tenancy import shapes
 
 NO_LEDGER = "the server cannot record usage at the moment; nothing was charged"
@@ -19,9 +19,11 @@ _TOOL_CALL = re.compile(
 )
 
 
-class Reply:
-    def __init__(self, server: Front, exchange: Exchange, scope: Scope, receive: Receive, send: Send) -> None:
-        self._server, self._exchange = server, exchange
+class ResponseWriter:
+    def __init__(
+        self, server: ServerState, request: RequestContext, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        self._server, self._request = server, request
         self._scope, self._receive, self._send = scope, receive, send
         self._body_read = self._client_left = False
         self._start: Message | None = None  # of a whole JSON answer, whose length may yet change
@@ -30,7 +32,7 @@ class Reply:
         """Gives the body as the layers before the reader have left it."""
         if not self._body_read:
             self._body_read = True
-            return {"type": "http.request", "body": self._exchange.raw, "more_body": False}
+            return {"type": "http.request", "body": self._request.raw, "more_body": False}
         message = await self._receive()
         self._client_left |= message["type"] == "http.disconnect"
         return message
@@ -40,7 +42,7 @@ class Reply:
             await self._started(message)
             return
         last = not message.get("more_body")
-        self._exchange.called_tool |= bool(_TOOL_CALL.search(message.get("body", b"")))
+        self._request.called_tool |= bool(_TOOL_CALL.search(message.get("body", b"")))
         start, self._start = self._start, None
         if start is not None and last:
             await self._whole(start, message.get("body", b""))
@@ -49,25 +51,25 @@ class Reply:
                 await self._send(start)
             await self._part(message, last)
         if last:  # SGLang keeps the call open for two more seconds after a stream's last byte
-            self._server.responded(self._exchange)
+            self._server.responded(self._request)
 
     async def _started(self, message: Message) -> None:
         headers = MutableHeaders(scope=message)
-        headers.append("x-radixkv-request-id", self._exchange.id)
+        headers.append("x-radixkv-request-id", self._request.id)
         # SGLang reports a client's leaving as an error, to nobody. That request is billed as aborted.
-        self._exchange.failed = message["status"] >= 400 and not self._client_left
+        self._request.failed = message["status"] >= 400 and not self._client_left
         if headers.get("content-type", "").startswith("application/json"):
             self._start = message
         else:
             await self._send(message)
 
     async def _whole(self, start: Message, body: bytes) -> None:
-        exchange = self._exchange
+        request = self._request
         if start["status"] >= 400:
-            body = shapes.with_error_envelope(exchange.api, start["status"], body)
+            body = shapes.with_error_envelope(request.api, start["status"], body)
         elif self._shows_usage(body):
-            body = shapes.with_usage(exchange.api, exchange.usage, body)
-        if not await self._server.billing.commit(exchange):
+            body = shapes.with_usage(request.api, request.usage, body)
+        if not await self._server.billing.commit(request):
             await refusal(self._scope, 503, NO_LEDGER)(self._scope, self._receive, self._send)
             return
         MutableHeaders(scope=start)["content-length"] = str(len(body))
@@ -75,17 +77,17 @@ class Reply:
         await self._send({"type": "http.response.body", "body": body})
 
     async def _part(self, message: Message, last: bool) -> None:
-        exchange, billing = self._exchange, self._server.billing
+        request, billing = self._request, self._server.billing
         if self._shows_usage(message.get("body", b"")):
-            message["body"] = shapes.events_with_usage(exchange.api, exchange.usage, message["body"])
+            message["body"] = shapes.events_with_usage(request.api, request.usage, message["body"])
         # A client may stop reading at the last token, so nothing from there on goes out before the row is in.
-        if last or not exchange.unfinished:
-            if not await billing.commit(exchange):
+        if last or not request.unfinished:
+            if not await billing.commit(request):
                 raise ConnectionAbortedError(NO_LEDGER)
-        elif exchange.billed is None:
-            billing.note(exchange)  # should the server die, the stream stays on record as aborted
+        elif request.billed is None:
+            billing.note(request)  # should the server die, the stream stays on record as aborted
         await self._send(message)
 
     def _shows_usage(self, data: bytes) -> bool:
-        exchange = self._exchange
-        return exchange.api != "native" and shapes.has_usage(data) and exchange.usage.prompt_tokens > 0
+        request = self._request
+        return request.api != "native" and shapes.has_usage(data) and request.usage.prompt_tokens > 0

@@ -16,7 +16,7 @@ from radixkv.config.roles import PAIR_HEADER
 from radixkv.semantic import wire
 from radixkv.semantic.question import Question, read_question
 from radixkv.server import context, state
-from radixkv.server.context import Exchange
+from radixkv.server.context import RequestContext
 from radixkv.server.errors import refusal
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 HEADER = "x-radixkv-semantic-cache"
 
 _CHAT_ROUTES = ("/v1/chat/completions", "/v1/messages")
-# Known by route and not by the scheduler's facts, which `off` and `stock` do not send.
+# Known by route and not by the scheduler's events, which `off` and `stock` do not send.
 _OUTDATES_ANSWERS = re.compile(
     r"flush_cache|update_weight|weight_update|load_lora_adapter|checkpoint/restore"
 )
@@ -35,7 +35,7 @@ _LARGEST_RESPONSE_BYTES = 4 << 20
 _EXPIRY_INTERVAL_S = 10
 
 
-class Answers:
+class SemanticCacheMiddleware:
     def __init__(self, app: ASGIApp, cache: "AnswerCache") -> None:
         self._app, self._cache = app, cache
 
@@ -60,7 +60,7 @@ class Answers:
             self._cache.clear()
             raise
 
-    async def _chat(self, opened: Exchange, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _chat(self, opened: RequestContext, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
         choice = headers.get(HEADER, "on").strip().lower()
         if choice not in ("on", "off"):
@@ -81,13 +81,13 @@ class Answers:
         else:
             await self._app(scope, receive, self._recording(opened, question, lookup, send))
 
-    async def _look_up(self, opened: Exchange, question: Question) -> "Lookup":
+    async def _look_up(self, opened: RequestContext, question: Question) -> "Lookup":
         found = await self._cache.look_up(opened.namespace, question)
         opened.semantic = found.logged()
         return found
 
     def _recording(
-        self, opened: Exchange, question: Question, lookup: "asyncio.Task[Lookup]", send: Send
+        self, opened: RequestContext, question: Question, lookup: "asyncio.Task[Lookup]", send: Send
     ) -> Send:
         body, keep = bytearray(), False
 
@@ -108,7 +108,7 @@ class Answers:
         return record
 
 
-def _answer(opened: Exchange, body: bytes) -> wire.Answer | None:
+def _answer(opened: RequestContext, body: bytes) -> wire.Answer | None:
     # The engine's own word, since /v1/messages reports an aborted answer as `end_turn`.
     if opened.finish_reason not in ("stop", "length"):
         return None
@@ -116,11 +116,11 @@ def _answer(opened: Exchange, body: bytes) -> wire.Answer | None:
     return wire.read(opened.api, body, _wants_stream(opened), usage.prompt_tokens, usage.output_tokens)
 
 
-def _wants_stream(opened: Exchange) -> bool:
+def _wants_stream(opened: RequestContext) -> bool:
     return bool((opened.body or {}).get("stream"))
 
 
-def _replay(opened: Exchange, answer: wire.Answer) -> Response:
+def _replay(opened: RequestContext, answer: wire.Answer) -> Response:
     state.current.reused_answer(opened, answer.prompt_tokens, answer.output_tokens)
     if not _wants_stream(opened):
         return Response(
@@ -155,4 +155,4 @@ def install(app: FastAPI, settings: Settings) -> None:
     state.current.on_ready(expire)
     state.current.on_invalidate(cache.clear)
     state.current.stats.add_section("semantic", cache.stats)
-    app.add_middleware(Answers, cache=cache)
+    app.add_middleware(SemanticCacheMiddleware, cache=cache)

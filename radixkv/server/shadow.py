@@ -6,7 +6,7 @@ from radixkv.config.settings import KvCache
 from radixkv.core import sizes
 from radixkv.core.keys import digest
 from radixkv.core.messages import Admitted, Started
-from radixkv.server.context import Prompt
+from radixkv.server.context import PromptState
 from radixkv.shadow.model import CacheModel
 from radixkv.traces.block_ids import block_ids
 
@@ -19,27 +19,27 @@ class Shadow:
             blocks, settings.eviction, sizes.tier_writes_per_day(settings, engine.layout.token_bytes)
         )
 
-    def look_up(self, prompt: Prompt, fact: Admitted) -> None:
-        prompt.ids = self._ids(fact, b"")
-        hit = self.model.lookup(prompt.ids[: fact.reusable_tokens // self._size])
+    def look_up(self, prompt: PromptState, event: Admitted) -> None:
+        prompt.ids = self._ids(event, b"")
+        hit = self.model.lookup(prompt.ids[: event.reusable_tokens // self._size])
         prompt.tiers = {tier: blocks * self._size for tier, blocks in hit.tiers.items()}
         matched = prompt.matched_tokens // self._size
         prompt.miss_reason = (
             self.model.history.explain(prompt.ids, matched) if matched < len(prompt.ids) else None
         )
 
-    def prefilled(self, prompt: Prompt) -> None:
+    def prefilled(self, prompt: PromptState) -> None:
         if prompt.running is None:
-            prompt.running = self.model.begin(prompt.ids, prompt.exchange.time_s)
+            prompt.running = self.model.begin(prompt.ids, prompt.request.time_s)
 
-    def released(self, prompt: Prompt, output_tokens: bytes) -> None:
+    def released(self, prompt: PromptState, output_tokens: bytes) -> None:
         assert prompt.admitted is not None
         self.prefilled(prompt)  # a request that ends at its first token is released first
         ids = self._ids(prompt.admitted, output_tokens)
         prompt.output_ids = ids[len(prompt.ids) :]
         self.model.release(prompt.running, ids)
 
-    def answered(self, prompt: Prompt, now_s: float) -> None:
+    def answered(self, prompt: PromptState, now_s: float) -> None:
         if prompt.running is not None:
             if prompt.unreleased:
                 self.model.release(prompt.running, None)
@@ -54,6 +54,6 @@ class Shadow:
             for tier, usage in self.model.usage().items()
         }
 
-    def _ids(self, fact: Admitted, output_tokens: bytes) -> np.ndarray:
-        namespace = int.from_bytes(digest(*fact.namespace)[:8], "little")
-        return block_ids(np.frombuffer(fact.tokens + output_tokens, np.int64), self._size, namespace)
+    def _ids(self, event: Admitted, output_tokens: bytes) -> np.ndarray:
+        namespace = int.from_bytes(digest(*event.namespace)[:8], "little")
+        return block_ids(np.frombuffer(event.tokens + output_tokens, np.int64), self._size, namespace)

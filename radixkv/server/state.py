@@ -15,8 +15,8 @@ from radixkv.policy.cost import PrefillCost
 from radixkv.server import tier_view
 from radixkv.server.billing import Billing
 from radixkv.server.channel import Channel
-from radixkv.server.context import Exchange
-from radixkv.server.gate import Gate
+from radixkv.server.context import RequestContext
+from radixkv.server.gate import AuthGate
 from radixkv.server.observer import Observer
 from radixkv.telemetry import Stats
 from radixkv.tenancy.usage import Usage
@@ -28,9 +28,9 @@ _TIERS_TIMEOUT_S = 2.0
 _TICK_S = 1.0
 
 
-class Front:
+class ServerState:
     channel: Channel  # only where there is an observer
-    gate: Gate  # once the server runs
+    gate: AuthGate  # once the server runs
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -41,7 +41,7 @@ class Front:
         self.observer: Observer | None = None
         mode = settings.kv_cache.mode
         self.stats = Stats(mode, lambda: self.observer.log.dropped if self.observer else 0, settings.tenants)
-        self._on_fact: list[Callable[[messages.Event], None]] = []
+        self._on_event: list[Callable[[messages.Event], None]] = []
         self._on_ready: list[Callable[[], Awaitable[None]]] = []
         self._on_close: list[Callable[[], None]] = []
         self._on_invalidate: list[Callable[[str | None], None]] = []
@@ -55,13 +55,13 @@ class Front:
             self.observer = Observer(
                 settings, self.stats, self.channel, self.guard, self.prefill, self.billing.note
             )
-            self.on_fact(self.observer.handle)
+            self.on_event(self.observer.handle)
             self.on_close(self.observer.close)
         if mode == "prod":
             self.on_ready(self._tick)
 
-    def on_fact(self, callback: Callable[[messages.Event], None]) -> None:
-        self._on_fact.append(callback)
+    def on_event(self, callback: Callable[[messages.Event], None]) -> None:
+        self._on_event.append(callback)
 
     def on_ready(self, job: Callable[[], Awaitable[None]]) -> None:
         """The job starts once the server can generate, and is cancelled when it stops."""
@@ -90,10 +90,10 @@ class Front:
             self.guard(callback)
         self.billing.close()
 
-    def reused_answer(self, exchange: Exchange, prompt_tokens: int, output_tokens: int) -> None:
+    def reused_answer(self, exchange: RequestContext, prompt_tokens: int, output_tokens: int) -> None:
         exchange.reused = Usage(read_tokens=prompt_tokens, output_tokens=output_tokens)
 
-    def responded(self, ended: Exchange) -> None:
+    def responded(self, ended: RequestContext) -> None:
         if ended.closed:
             return
         self.billing.note(ended)
@@ -105,7 +105,7 @@ class Front:
             if ended.billed is not None:
                 self.stats.record_usage(ended.tenant, ended.billed.usage.by_price())
 
-    async def finish(self, exchange: Exchange) -> None:
+    async def finish(self, exchange: RequestContext) -> None:
         """Ends an exchange that no HTTP response will."""
         await self.billing.commit(exchange)
         self.responded(exchange)
@@ -128,32 +128,32 @@ class Front:
             {"prefill_tokens_per_s": 2048 / seconds if seconds else None, "observer_errors": errors}
         )
 
-    def _handle(self, fact: messages.Event) -> None:
-        if isinstance(fact, messages.Started):
-            self.guard(self._started, fact)
-        for callback in self._on_fact:
-            self.guard(callback, fact)
+    def _handle(self, event: messages.Event) -> None:
+        if isinstance(event, messages.Started):
+            self.guard(self._started, event)
+        for callback in self._on_event:
+            self.guard(callback, event)
 
-    def _started(self, fact: messages.Started) -> None:
-        self.engine, layout, cache = fact, fact.layout, self.settings.kv_cache
+    def _started(self, event: messages.Started) -> None:
+        self.engine, layout, cache = event, event.layout, self.settings.kv_cache
         described: dict[str, Any] = {
             "model": self.settings.model,
-            "release": fact.release,
+            "release": event.release,
             "block_size": layout.block_tokens,
             "bytes_per_token": layout.token_bytes,
             "point_bytes": layout.point_bytes,
             "point_grid_tokens": layout.point_grid_tokens,
             "lookahead_tokens": layout.lookahead_tokens,
             "parts": msgspec.to_builtins(layout.parts),
-            "groups": fact.groups,
-            "notices": fact.notices,
-            "tp_size": fact.ranks,
-            "gpu_tokens": fact.gpu_tokens,
+            "groups": event.groups,
+            "notices": event.notices,
+            "tp_size": event.ranks,
+            "gpu_tokens": event.gpu_tokens,
             "eviction": cache.eviction,
             "restore": cache.restore,
         }
         self.stats.set_engine(described)
-        print(tier_view.table(fact, cache), flush=True)
+        print(tier_view.table(event, cache), flush=True)
 
     async def _run(self, is_ready: Callable[[], bool]) -> None:
         while not is_ready():
@@ -174,4 +174,4 @@ async def _reporting(job: Callable[[], Awaitable[None]]) -> None:
         logger.exception("radixkv: a background job has failed")
 
 
-current: Front
+current: ServerState

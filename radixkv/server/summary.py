@@ -3,7 +3,7 @@
 from collections import Counter
 
 from radixkv.policy.cost import PrefillCost
-from radixkv.server.context import Exchange, Prompt
+from radixkv.server.context import PromptState, RequestContext
 from radixkv.telemetry import Decision
 from radixkv.traces.request import TraceRequest
 
@@ -12,7 +12,7 @@ _FAMILY_TOKENS = 64
 
 
 def decision(
-    ended: Exchange, shadow: bool, worker: str, bytes_per_token: int, prefill: PrefillCost
+    ended: RequestContext, shadow: bool, worker: str, bytes_per_token: int, prefill: PrefillCost
 ) -> Decision:
     tiers: Counter[str] = Counter()
     saved_s: float | None = 0.0
@@ -47,7 +47,7 @@ def decision(
     )
 
 
-def family(ended: Exchange, block_tokens: int) -> str | None:
+def family(ended: RequestContext, block_tokens: int) -> str | None:
     """Names the first prompt's opening. Metrics end up on a disk, so a memory-only request has none."""
     blocks = -(-_FAMILY_TOKENS // block_tokens)
     if ended.memory_only or not ended.prompts or len(ended.prompts[0].ids) < blocks:
@@ -55,15 +55,15 @@ def family(ended: Exchange, block_tokens: int) -> str | None:
     return f"{int(ended.prompts[0].ids[blocks - 1]) >> 32:08x}"
 
 
-def traced(prompt: Prompt, now_s: float) -> TraceRequest:
+def traced(prompt: PromptState, now_s: float) -> TraceRequest:
     return TraceRequest(
-        time_s=prompt.exchange.time_s,
+        time_s=prompt.request.time_s,
         ids=prompt.ids,
         input_tokens=prompt.tokens,
         output_tokens=prompt.output_tokens,
         partial=False,
         output_ids=prompt.output_ids,
-        duration_s=now_s - prompt.exchange.time_s,
+        duration_s=now_s - prompt.request.time_s,
         signals=prompt.signals,
         engine_cached_tokens=prompt.engine_cached_tokens,
     )

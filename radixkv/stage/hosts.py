@@ -108,7 +108,7 @@ async def follow(host: Host, session: aiohttp.ClientSession, admin: dict[str, st
 
 async def _stream(host: Host, session: aiohttp.ClientSession, admin: dict[str, str], router: int) -> None:
     timeout = aiohttp.ClientTimeout(sock_connect=SILENCE_S, sock_read=SILENCE_S)
-    url = host.at(wire.HOLDINGS_ROUTE)
+    url = host.at(wire.RESIDENCY_ROUTE)
     async with session.get(url, headers=admin, timeout=timeout, allow_redirects=False) as reply:
         if reply.status in (401, 403):
             raise _Refused("it wants its admin key; give the router that key in RADIXKV_ADMIN_KEY")

@@ -12,9 +12,9 @@ import aiohttp
 import msgspec
 
 from radixkv.core import keys, wire
-from radixkv.core.placement import Prompt
+from radixkv.core.placement import KeyedPrompt
 from radixkv.stage.hosts import Host
-from radixkv.stage.request import Asked, as_seen_by
+from radixkv.stage.request import RoutedRequest, as_seen_by
 from radixkv.traces.lines import TraceError
 from radixkv.traces.request_log import LoggedRequest
 from radixkv.traces.request_tokens import EstimatingTokenizer, ModelTokenizer, Tokenizer
@@ -57,17 +57,17 @@ class Keying:
     def knows(self, host: Host) -> bool:
         return host.foreign or self.load(host).done()
 
-    async def offers(self, hosts: list[Host], asked: Asked) -> list[tuple[Host, Prompt]]:
-        prompts: dict[tuple[object, ...], Prompt] = {}
+    async def offers(self, hosts: list[Host], asked: RoutedRequest) -> list[tuple[Host, KeyedPrompt]]:
+        prompts: dict[tuple[object, ...], KeyedPrompt] = {}
         kinds = [(h.foreign, h.status.model, h.status.release, h.status.keying) for h in hosts]
         for host, kind in zip(hosts, kinds, strict=True):
             if kind not in prompts:
                 prompts[kind] = await self._prompt(host, asked)
         return [(host, prompts[kind]) for host, kind in zip(hosts, kinds, strict=True)]
 
-    async def _prompt(self, host: Host, asked: Asked) -> Prompt:
+    async def _prompt(self, host: Host, asked: RoutedRequest) -> KeyedPrompt:
         size = self._block_tokens if host.foreign else host.status.block_tokens
-        unread = Prompt((), 0, size)
+        unread = KeyedPrompt((), 0, size)
         # The root comes first, so that a key which the replica refuses costs no tokenising.
         if asked.prompt is None or (root := await self._root(host, asked.scope)) is None:
             return unread
@@ -85,7 +85,7 @@ class Keying:
         except (ValueError, TypeError, OverflowError):
             return unread
 
-    async def _root(self, host: Host, scope: wire.Scope) -> bytes | None:
+    async def _root(self, host: Host, scope: wire.RootQuery) -> bytes | None:
         question = ascii(scope)
         own = keys.digest(self._secret, host.status.keying, question)
         if not host.status.keying:
@@ -131,6 +131,6 @@ def _tokenizer(files: dict[str, bytes]) -> Tokenizer:
         return ModelTokenizer(folder)
 
 
-def _keyed(request: LoggedRequest, tokenizer: Tokenizer, root: bytes, block_tokens: int) -> Prompt:
+def _keyed(request: LoggedRequest, tokenizer: Tokenizer, root: bytes, block_tokens: int) -> KeyedPrompt:
     tokens = array("q", tokenizer.tokens(request)[0])
-    return Prompt(keys.chain(root, tokens, block_tokens)[:, 0].tolist(), len(tokens), block_tokens)
+    return KeyedPrompt(keys.chain(root, tokens, block_tokens)[:, 0].tolist(), len(tokens), block_tokens)

@@ -14,11 +14,11 @@ from aiohttp import web
 
 from radixkv.config import roles
 from radixkv.core import wire
-from radixkv.core.placement import Placed, Prompt, place
+from radixkv.core.placement import KeyedPrompt, Placed, place
 from radixkv.stage.hosts import Host
 from radixkv.stage.keying import Keying
 from radixkv.stage.relay import Call, Unanswered, refusal
-from radixkv.stage.request import Asked
+from radixkv.stage.request import RoutedRequest
 from radixkv.stage.shadowing import Shadowing
 
 _ATTEMPTS = 3  # a request that crashes its replica must not take the whole stage with it
@@ -26,7 +26,7 @@ _UNAVAILABLE = (502, 503)
 _MOST_HOMES = 100_000
 _STORED_ID = re.compile(rb'"(?:id": ?"(resp_\w{1,200})|name": ?"cachedContents/([\w-]{1,200}))"')
 
-Offers = list[tuple[Host, Prompt]]
+Offers = list[tuple[Host, KeyedPrompt]]
 
 
 class Canary(NamedTuple):
@@ -50,7 +50,7 @@ class Proxy:
         self._homes: dict[str, Host] = {}  # of stored responses and named caches; only a shortcut
         self.held_tokens_total = 0
 
-    async def send(self, call: Call, asked: Asked, named: Host | None) -> web.StreamResponse:
+    async def send(self, call: Call, asked: RoutedRequest, named: Host | None) -> web.StreamResponse:
         """Raises Unanswered if the named host failed, or any host in the middle of its answer."""
         if named is not None:
             with self._placed(await self._keying.offers([named], asked)) as leg:
@@ -87,7 +87,7 @@ class Proxy:
             return [host for host in hosts if host.models & names or not host.models]
         return hosts
 
-    def _side(self, hosts: list[Host], asked: Asked) -> list[Host]:
+    def _side(self, hosts: list[Host], asked: RoutedRequest) -> list[Host]:
         if self._canary is None:
             return hosts
         release, share = self._canary
@@ -97,7 +97,7 @@ class Proxy:
         )
 
     async def _attempt(
-        self, call: Call, asked: Asked, hosts: list[Host], failed: set[Host]
+        self, call: Call, asked: RoutedRequest, hosts: list[Host], failed: set[Host]
     ) -> web.StreamResponse:
         with self._placed(await self._keying.offers(hosts, asked)) as leg:
             status, tokens = leg.host.status, leg.prompt.tokens
@@ -133,7 +133,7 @@ class Proxy:
             answering.cancel()
             await asyncio.gather(computing, answering, return_exceptions=True)
 
-    async def _find(self, call: Call, asked: Asked, name: str) -> web.StreamResponse:
+    async def _find(self, call: Call, asked: RoutedRequest, name: str) -> web.StreamResponse:
         """A replica answers 404 to a name it does not have, before it runs anything."""
         hosts = [host for host in self._hosts if host.status.role != "prefill"]
         hosts.sort(key=lambda host: host is not self._homes.get(name))
@@ -196,7 +196,7 @@ class Proxy:
 
 
 class _Leg:
-    def __init__(self, placed: Placed[Host], prompt: Prompt, ticket: int) -> None:
+    def __init__(self, placed: Placed[Host], prompt: KeyedPrompt, ticket: int) -> None:
         self.placed, self.host, self.prompt = placed, placed.replica, prompt
         # Of a prompt that we could not read, such as a batch, the replica counts every token.
         expected = f" {placed.queued_tokens}" if prompt.tokens else ""

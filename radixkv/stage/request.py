@@ -20,8 +20,8 @@ _NO_PREFILL = ("/v1/messages/count_tokens", "/v1/tokenize", "/tokenize")
 
 
 @dataclass(frozen=True)
-class Asked:
-    scope: wire.Scope
+class RoutedRequest:
+    scope: wire.RootQuery
     prompt: LoggedRequest | None  # None if it has none, or one that we cannot read
     size_bytes: int
     stored: str | None  # names a response or a cache, which only one replica has
@@ -37,7 +37,7 @@ class Asked:
         return xxhash.xxh3_64_intdigest(ascii(opening).encode()) / 2**64
 
 
-def read_request(path: str, headers: Mapping[str, str], data: bytes) -> Asked:
+def read_request(path: str, headers: Mapping[str, str], data: bytes) -> RoutedRequest:
     try:
         body = orjson.loads(data)
     except orjson.JSONDecodeError:
@@ -45,14 +45,14 @@ def read_request(path: str, headers: Mapping[str, str], data: bytes) -> Asked:
     body = body if isinstance(body, dict) else {}
     text = {key: value for key, value in body.items() if isinstance(value, str)}
     keys = tuple((name, headers[name]) for name in wire.KEY_HEADERS if name in headers)
-    scope = wire.Scope(keys, *map(text.get, ("extra_key", "cache_salt", "model", "lora_path")))
+    scope = wire.RootQuery(keys, *map(text.get, ("extra_key", "cache_salt", "model", "lora_path")))
     stored = next((path.removeprefix(p).split("/")[0] for p in _STORED if path.startswith(p)), None)
     try:
         stored = stored or text.get("previous_response_id") or named.name_in(body)
         prompt = _prompt(path, body) if body and path not in _NO_PREFILL else None
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         prompt = None
-    return Asked(scope, prompt, len(data), stored, headers.get(CONVERSATION_HEADER))
+    return RoutedRequest(scope, prompt, len(data), stored, headers.get(CONVERSATION_HEADER))
 
 
 def _prompt(path: str, body: dict[str, Any]) -> LoggedRequest:

@@ -28,7 +28,7 @@ from radixkv.tenancy.keyring import Keyring
 from radixkv.traces.request_tokens import Tokenizer
 
 _OWN_ROUTES = ("/radixkv/stats", "/metrics")
-_OF_ONE_REPLICA = ("/radixkv/drain", "/radixkv/trace", wire.HOLDINGS_ROUTE)
+_OF_ONE_REPLICA = ("/radixkv/drain", "/radixkv/trace", wire.RESIDENCY_ROUTE)
 _STATS_TIMEOUT = aiohttp.ClientTimeout(5)
 _INLINE_BYTES = 256 << 10  # longer bodies are read off the event loop
 

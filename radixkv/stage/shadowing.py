@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from radixkv.config.settings import KvCache
-from radixkv.core.placement import Prompt
+from radixkv.core.placement import KeyedPrompt
 from radixkv.policy import Signals
 from radixkv.shadow.model import CacheModel
 from radixkv.telemetry import Decision, DecisionLog, Stats
@@ -37,9 +37,11 @@ class Shadowing:
                 {"model": model, "block_size": cache.block_size, "bytes_per_token": bytes_per_token}
             )
 
-    def begin(self, name: str, prompt: Prompt, sent_s: float) -> "Watch":
+    def begin(self, name: str, prompt: KeyedPrompt, sent_s: float) -> "ShadowedRequest":
         """The server has begun to answer a request that was sent at `sent_s`, by `time.monotonic`."""
-        return Watch(self, name, self._models[name], self._stats[name], prompt, time.monotonic() - sent_s)
+        return ShadowedRequest(
+            self, name, self._models[name], self._stats[name], prompt, time.monotonic() - sent_s
+        )
 
     def snapshot(self, name: str) -> dict[str, Any]:
         tiers = {}
@@ -56,11 +58,17 @@ class Shadowing:
         self.recorder.close()
 
 
-class Watch:
+class ShadowedRequest:
     """Only prompts are modelled: the router does not tokenise answers."""
 
     def __init__(
-        self, owner: Shadowing, name: str, model: CacheModel, stats: Stats, prompt: Prompt, waited_s: float
+        self,
+        owner: Shadowing,
+        name: str,
+        model: CacheModel,
+        stats: Stats,
+        prompt: KeyedPrompt,
+        waited_s: float,
     ) -> None:
         self._owner, self._name, self._model, self._stats = owner, name, model, stats
         self._tokens, self._waited_s = prompt.tokens, waited_s

@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from radixkv.core.placement import Prompt, Replica, place
+from radixkv.core.placement import KeyedPrompt, Replica, place
 from radixkv.core.wire import Change, Speeds
 from radixkv.policy import BlockTree, Ids, Visit
 from radixkv.shadow.model import CacheModel, Running
@@ -20,7 +20,7 @@ DECODE_S = 1 / 50
 
 
 @dataclass(frozen=True)
-class Outcome:
+class SimulationResult:
     hit_ratio: float
     # The busiest replica over the mean.
     tokens_imbalance: float  # tokens computed
@@ -80,7 +80,7 @@ def overlaid(trace: Trace, copies: int) -> Trace:
 
 def simulate(
     trace: Trace, replicas: int, capacities: dict[str, int], *, round_robin: bool = False
-) -> Outcome:
+) -> SimulationResult:
     """`capacities` are each replica's, in blocks. A replica prefills one request at a time."""
     stage = [_Modelled(capacities) for _ in range(replicas)]
     events: list[tuple[float, int, Callable[[], None]]] = []
@@ -89,7 +89,7 @@ def simulate(
     for number, request in enumerate(trace):
         while events and events[0][0] <= request.time_s:
             heapq.heappop(events)[2]()
-        prompt = Prompt(request.ids.tolist(), request.input_tokens, trace.block_tokens)
+        prompt = KeyedPrompt(request.ids.tolist(), request.input_tokens, trace.block_tokens)
         open_to: Sequence[_Modelled] = [stage[number % replicas]] if round_robin else stage
         placed = place([(replica, prompt) for replica in open_to])
         replica = placed.replica
@@ -114,7 +114,7 @@ def simulate(
         for at_s, action in later:
             heapq.heappush(events, (at_s, next(order), action))
     tokens, requests = np.array([(replica.tokens, replica.requests) for replica in stage]).T
-    return Outcome(
+    return SimulationResult(
         hit_blocks / max(sum(len(request.ids) for request in trace), 1),
         float(tokens.max() / max(tokens.mean(), 1)),
         float(requests.max() / requests.mean()),

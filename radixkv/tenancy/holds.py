@@ -97,7 +97,7 @@ class _Paths:
         return path[::-1]
 
 
-class Holds:
+class HoldTable:
     def __init__(self, rooms: Mapping[str, Room], block_tokens: int, ended: Callable[[Hold], None]) -> None:
         """`ended` is called for each hold that expires or is released."""
         self.rooms, self._block_tokens, self._ended = rooms, block_tokens, ended

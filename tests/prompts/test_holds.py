@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from radixkv.config import ConfigError, load
-from radixkv.tenancy.holds import Hold, Holds, NoRoomError, Owner, Room
+from radixkv.tenancy.holds import Hold, HoldTable, NoRoomError, Owner, Room
 from radixkv.tenancy.holds_file import HoldsFile, NotSavedError
 from radixkv.tenancy.named import NamedCache
 
@@ -16,7 +16,7 @@ DAY_S = 86_400
 
 
 def table(**room):
-    return Holds({"host-memory": Room(100, 25), "nvme": Room(100, 25, **room)}, 16, lambda hold: None)
+    return HoldTable({"host-memory": Room(100, 25), "nvme": Room(100, 25, **room)}, 16, lambda hold: None)
 
 
 def path(text, owner=ACME):

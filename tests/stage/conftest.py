@@ -58,7 +58,7 @@ class Stub:
             self.run(self._runner.cleanup())
 
     def hold(self, tokens, tier="gpu", key=None):
-        root = self._root(wire.Scope((("authorization", f"Bearer {key}"),) if key else ()))
+        root = self._root(wire.RootQuery((("authorization", f"Bearer {key}"),) if key else ()))
         ids = keys.chain(root, array("q", tokens), 16)[:, 0]
         self.changes.append(wire.Change(**{tier: ids.tobytes()}))
 
@@ -69,7 +69,7 @@ class Stub:
         return keys.digest(self.status.keying, repr(scope.keys), scope.cache_salt)
 
     async def _handle(self, request):
-        if request.path == wire.HOLDINGS_ROUTE:
+        if request.path == wire.RESIDENCY_ROUTE:
             if request.headers.get("authorization") != f"Bearer {ADMIN}":
                 return web.Response(status=401)
             stream, sent = web.StreamResponse(), 0
@@ -81,7 +81,7 @@ class Stub:
                     await stream.write(b"".join(map(wire.frame, [*news, self.status])))
                 await asyncio.sleep(0.01)
         if request.path == wire.ROOT_ROUTE:
-            scope = msgspec.json.decode(await request.read(), type=wire.Scope)
+            scope = msgspec.json.decode(await request.read(), type=wire.RootQuery)
             return web.json_response({"root": self._root(scope).hex()})
         if request.path == wire.TOKENIZER_ROUTE:
             return web.Response(body=msgspec.msgpack.encode({}))

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from radixkv.core.placement import Prompt, Replica, place
+from radixkv.core.placement import KeyedPrompt, Replica, place
 from radixkv.core.view import View
 from radixkv.core.wire import Change, Speeds
 from radixkv.shadow.trace import Trace
@@ -24,7 +24,7 @@ def replica(speeds=SPEEDS, remote="", queued_tokens=0, **held):
 
 
 def send(stage, ids):
-    return place([(each, Prompt(ids.tolist(), 16 * len(ids) + 1, 16)) for each in stage])
+    return place([(each, KeyedPrompt(ids.tolist(), 16 * len(ids) + 1, 16)) for each in stage])
 
 
 @pytest.mark.parametrize(

@@ -11,9 +11,9 @@ from starlette.websockets import WebSocketDisconnect
 
 from radixkv.config import load
 from radixkv.server import billing, context
-from radixkv.server.gate import Gate
-from radixkv.server.middleware import Exchanges
-from radixkv.server.state import Front
+from radixkv.server.gate import AuthGate
+from radixkv.server.middleware import ContextMiddleware
+from radixkv.server.state import ServerState
 from radixkv.tenancy import ledger
 
 SETTINGS = """
@@ -30,7 +30,7 @@ ACME = {"x-api-key": "a1"}
 @pytest.fixture
 def client(tmp_path):
     (tmp_path / "settings.yaml").write_text(SETTINGS)
-    server = Front(load(tmp_path / "settings.yaml"))
+    server = ServerState(load(tmp_path / "settings.yaml"))
 
     async def answer(request):
         opened = context.current.get()
@@ -46,8 +46,8 @@ def client(tmp_path):
     paths = "/health", "/healthy", "/generate", "/flush_cache", "/v1/responses"
     routes = [Route(path, answer, methods=["GET", "POST", "OPTIONS"]) for path in paths]
     app = Router([*routes, WebSocketRoute("/v1/realtime", realtime)])
-    gate = Gate(server.settings.tenants, app.routes, ["admin", None], lambda *_: "inner")
-    yield TestClient(gate.around(Exchanges(app, server)), follow_redirects=False)
+    gate = AuthGate(server.settings.tenants, app.routes, ["admin", None], lambda *_: "inner")
+    yield TestClient(gate.around(ContextMiddleware(app, server)), follow_redirects=False)
     server.close()
 
 

@@ -19,7 +19,7 @@ from sglang.srt.managers.tokenizer_manager import ServerStatus
 from radixkv.core.request import RequestMeta
 from radixkv.engine import hints
 from radixkv.server import context, prompt_cache, state
-from radixkv.server.context import Exchange, Prompt
+from radixkv.server.context import PromptState, RequestContext
 from radixkv.tenancy.isolation import extra_key_for, request_id_prefix
 
 Outputs = AsyncGenerator[Any, None]
@@ -31,19 +31,21 @@ _SHARED_NAMES = ("session_id", "mm_hashes", "mm_content_hashes", "kv_hints")
 class _Call:
     """One `generate_request`: its leads are dispatched first, then the samples of each prompt in turn."""
 
-    def __init__(self, owner: Exchange, obj: Any) -> None:
+    def __init__(self, owner: RequestContext, obj: Any) -> None:
         self.owner, self._obj = owner, obj
-        self.by_rid: dict[str, Prompt] = {}
-        self._prompts: list[Prompt] = []
+        self.by_rid: dict[str, PromptState] = {}
+        self._prompts: list[PromptState] = []
         self._samples = 0
 
-    def add(self, request: Any) -> Prompt:
+    def add(self, request: Any) -> PromptState:
         n = getattr(self._obj, "parallel_sample_num", 1)
         if n > 1 and len(self._prompts) == self._obj.batch_size:
             prompt = self._prompts[self._samples // n]
             self._samples += 1
         else:
-            prompt = Prompt(self.owner, request.rid, len(request.input_ids or request.input_embeds or ()))
+            prompt = PromptState(
+                self.owner, request.rid, len(request.input_ids or request.input_embeds or ())
+            )
             self._prompts.append(prompt)
             self.owner.prompts.append(prompt)
         prompt.rids.append(request.rid)
@@ -70,7 +72,7 @@ async def generating(outputs: Outputs, manager: Any, obj: Any) -> AsyncIterator[
             yield output
 
 
-def _confine(owner: Exchange, obj: Any) -> str:
+def _confine(owner: RequestContext, obj: Any) -> str:
     """Returns what was put before the client's request ids. SGLang answers a ValueError with a 400."""
     if owner.tenant is None and not owner.memory_only:
         return ""
@@ -100,12 +102,12 @@ def _check_token_ids(obj: Any, model: Any) -> None:
 def dispatching(message: Any) -> None:
     if isinstance(message, BatchTokenizedGenerateReqInput):
         for request in message.batch:
-            _stamp(request)
+            _attach_metadata(request)
     elif isinstance(message, TokenizedGenerateReqInput):
-        _stamp(message)
+        _attach_metadata(message)
 
 
-def _stamp(request: Any) -> None:
+def _attach_metadata(request: Any) -> None:
     server, owner, call = state.current, context.current.get(), _call.get()
     if server.settings.tenants:
         request.extra_key = (extra_key_for(owner.namespace, request.extra_key) or None) if owner else None
@@ -114,7 +116,7 @@ def _stamp(request: Any) -> None:
         server.observer.expect(prompt, request.rid)
     if server.settings.kv_cache.mode != "prod":
         return
-    lead, claim = prompt.lead if prompt else request.rid, None
+    lead, claim = prompt.first_request_id if prompt else request.rid, None
     if prompt and lead == request.rid:
         claim = prompt.claim = server.guard(prompt_cache.claim, owner, prompt, request)
     meta = RequestMeta(
@@ -133,15 +135,15 @@ def counted(outputs: Outputs, rid: str) -> Outputs:
     return _counted(outputs, call.by_rid[rid], rid) if call and rid in call.by_rid else outputs
 
 
-async def _counted(outputs: Outputs, prompt: Prompt, rid: str) -> Outputs:
+async def _counted(outputs: Outputs, prompt: PromptState, rid: str) -> Outputs:
     async with aclosing(outputs):
         async for output in outputs:
             _count(prompt, rid, output["meta_info"])
             yield output
 
 
-def _count(prompt: Prompt, rid: str, meta: dict[str, Any]) -> None:
-    owner, reason, generated = prompt.exchange, meta.get("finish_reason"), meta.get("completion_tokens", 0)
+def _count(prompt: PromptState, rid: str, meta: dict[str, Any]) -> None:
+    owner, reason, generated = prompt.request, meta.get("finish_reason"), meta.get("completion_tokens", 0)
     # An abort with a status is the scheduler's refusal, and one with no output came while the request waited.
     if reason is None or reason["type"] != "abort" or (generated and not reason.get("status_code")):
         prompt.generated_tokens[rid] = generated

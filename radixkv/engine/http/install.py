@@ -18,8 +18,8 @@ from radixkv.config import runtime
 from radixkv.engine.http import replica
 from radixkv.server import prompt_cache, routes, semantic_cache, state
 from radixkv.server.access import level_of
-from radixkv.server.gate import Gate
-from radixkv.server.middleware import Exchanges
+from radixkv.server.gate import AuthGate
+from radixkv.server.middleware import ContextMiddleware
 
 # Only tenants make these the operator's.
 _FIGURES = ("/radixkv/stats", "/metrics")
@@ -27,11 +27,11 @@ _FIGURES = ("/radixkv/stats", "/metrics")
 
 def install() -> None:
     settings = runtime.settings()
-    state.current = state.Front(settings)
+    state.current = state.ServerState(settings)
     their_routes = len(app.router.routes)
     app.router.routes += routes.for_mode(settings.kv_cache.mode)
     their_layers, app.user_middleware = app.user_middleware, []
-    app.add_middleware(Exchanges, state.current)
+    app.add_middleware(ContextMiddleware, state.current)
     for part in (prompt_cache, replica, semantic_cache):
         part.install(app, settings)
     app.user_middleware = their_layers + app.user_middleware[::-1]  # each was added in front of the last
@@ -56,7 +56,7 @@ def _wrap() -> None:
 
     def gated() -> ASGIApp:
         keys = (get_serving().api_key, get_serving().admin_api_key)
-        server.gate = Gate(server.settings.tenants, app.router.routes, keys, _key_that_sglang_wants)
+        server.gate = AuthGate(server.settings.tenants, app.router.routes, keys, _key_that_sglang_wants)
         return server.gate.around(build())
 
     @asynccontextmanager

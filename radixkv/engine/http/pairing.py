@@ -33,9 +33,9 @@ class Pairing:
         self._admin_key = str(settings.sglang.get("admin-api-key") or "")
         self._identity = b""
 
-    def on_fact(self, fact: messages.Event) -> None:
-        if isinstance(fact, messages.Identified):
-            self._identity = fact.identity
+    def on_event(self, event: messages.Event) -> None:
+        if isinstance(event, messages.Identified):
+            self._identity = event.identity
 
     def layer(self, app: ASGIApp) -> ASGIApp:
         async def read_headers(scope: Scope, receive: Receive, send: Send) -> None:
@@ -120,5 +120,5 @@ current: Pairing
 def install(app: Any, settings: Settings) -> None:
     global current
     current = Pairing(settings)
-    state.current.on_fact(current.on_fact)
+    state.current.on_event(current.on_event)
     app.user_middleware.append(Middleware(current.layer))

@@ -21,7 +21,7 @@ from radixkv.config import Settings, roles
 from radixkv.core import commands, keys, messages, wire
 from radixkv.engine.scheduler import identity
 from radixkv.server import state
-from radixkv.server.load import Load, Tracking
+from radixkv.server.load import Load, LoadMiddleware
 from radixkv.tenancy.isolation import extra_key_for
 
 _BLANK_TOOL = Tool(function={"name": ""}).model_dump()
@@ -53,16 +53,16 @@ class _Replica:
         self._next_serial: int | None = None  # None while a complete report is awaited
         self._draining = False
 
-    def receive(self, fact: messages.Event) -> None:
-        if isinstance(fact, messages.Started):
-            self._release = fact.release
-            state.current.stats.set_engine({"release": fact.release, "role": roles.role(self._settings)})
-        elif isinstance(fact, messages.Identified):
-            self._identified = fact
-        elif isinstance(fact, messages.Residency) and self._watchers:
-            if fact.complete or fact.serial == self._next_serial:
-                self._next_serial = fact.serial + 1
-                self._pass_on(fact)
+    def receive(self, event: messages.Event) -> None:
+        if isinstance(event, messages.Started):
+            self._release = event.release
+            state.current.stats.set_engine({"release": event.release, "role": roles.role(self._settings)})
+        elif isinstance(event, messages.Identified):
+            self._identified = event
+        elif isinstance(event, messages.Residency) and self._watchers:
+            if event.complete or event.serial == self._next_serial:
+                self._next_serial = event.serial + 1
+                self._pass_on(event)
             elif self._next_serial is not None:
                 self._watch()
 
@@ -73,7 +73,7 @@ class _Replica:
 
     async def root(self, request: Request) -> Any:
         try:
-            scope = msgspec.json.decode(await request.body(), type=wire.Scope)
+            scope = msgspec.json.decode(await request.body(), type=wire.RootQuery)
             headers = Headers(raw=[(name.encode(), value.encode("latin-1")) for name, value in scope.keys])
         except ValueError as error:
             raise HTTPException(400, str(error)) from None
@@ -103,8 +103,8 @@ class _Replica:
         self._next_serial = None
         state.current.channel.tell(commands.Watch(bool(self._watchers)))
 
-    def _pass_on(self, fact: messages.Residency) -> None:
-        frame = wire.frame(wire.Change(*(getattr(fact, name) for name in wire.Change.__struct_fields__)))
+    def _pass_on(self, event: messages.Residency) -> None:
+        frame = wire.frame(wire.Change(*(getattr(event, name) for name in wire.Change.__struct_fields__)))
         for watcher in self._watchers:
             watcher.cut_off |= len(watcher.unsent) > _MOST_UNSENT_BYTES
             if not watcher.cut_off:
@@ -152,7 +152,7 @@ class _Replica:
             **roles.describe(self._settings),
         )
 
-    def _adapter(self, scope: wire.Scope) -> bytes | None:
+    def _adapter(self, scope: wire.RootQuery) -> bytes | None:
         """As SGLang reads them: `model: BASE:ADAPTER` comes before `lora_path`."""
         manager, model = _manager(), scope.model or ""
         name = model.removeprefix(manager.served_model_name).partition(":")[2].strip() or scope.lora_path
@@ -174,10 +174,10 @@ def _saved(tokenizer: Any) -> dict[str, bytes]:
 
 def install(app: FastAPI, settings: Settings) -> None:
     replica = _Replica(settings)
-    state.current.on_fact(replica.receive)
-    state.current.on_fact(replica.load.measure)
-    app.add_middleware(Tracking, load=replica.load)
-    app.add_api_route(wire.HOLDINGS_ROUTE, replica.holdings)
+    state.current.on_event(replica.receive)
+    state.current.on_event(replica.load.measure)
+    app.add_middleware(LoadMiddleware, load=replica.load)
+    app.add_api_route(wire.RESIDENCY_ROUTE, replica.holdings)
     app.add_api_route(wire.STATS_ROUTE, replica.stats)
     app.add_api_route(wire.TOKENIZER_ROUTE, replica.tokenizer)
     app.add_api_route(wire.ROOT_ROUTE, replica.root, methods=["POST"])

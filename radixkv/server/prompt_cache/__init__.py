@@ -4,7 +4,7 @@ import sqlite3
 from typing import Any
 
 from radixkv.config import Settings, runtime
-from radixkv.server.context import Exchange, Prompt
+from radixkv.server.context import PromptState, RequestContext
 
 _current: Any = None
 
@@ -19,6 +19,6 @@ def install(app: Any, settings: Settings) -> None:
         raise runtime.refusal(f"state: cannot read holds.sqlite in {settings.state}: {error}") from error
 
 
-def claim(exchange: Exchange, prompt: Prompt, request: Any) -> Any:
+def claim(exchange: RequestContext, prompt: PromptState, request: Any) -> Any:
     """The holds that a tokenized request reads and writes, if there are any."""
     return _current.claim(exchange, request)

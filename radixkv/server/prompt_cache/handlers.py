@@ -19,7 +19,7 @@ class RefusedError(Exception):
         self.status = status
 
 
-def caller() -> context.Exchange:
+def caller() -> context.RequestContext:
     opened = context.current.get()
     assert opened is not None, "only open routes have no exchange"
     return opened

@@ -14,13 +14,13 @@ from radixkv.config.pins import MOST_HELD_SHARE
 from radixkv.config.tenants import LOCAL_TIERS
 from radixkv.core import commands, keys, messages
 from radixkv.core.request import HoldRequest
-from radixkv.server.context import Exchange
+from radixkv.server.context import RequestContext
 from radixkv.tenancy.breakpoints import LONG_S, SHORT_S
-from radixkv.tenancy.holds import Hold, Holds, NoRoomError, Owner, Room
+from radixkv.tenancy.holds import Hold, HoldTable, NoRoomError, Owner, Room
 from radixkv.tenancy.holds_file import HoldsFile
 
 # The scheduler may begin a request just as its client leaves, and tell us so a little later.
-_LATE_FACT_S = 3.0
+_LATE_EVENT_S = 3.0
 _FIRST_BLOCKS = 8
 
 
@@ -35,7 +35,7 @@ class Claim(NamedTuple):
 class _Waiting:
     """A request that carries holds, and whose prefill has not begun."""
 
-    exchange: Exchange
+    request: RequestContext
     holds: list[Hold]
     path: list[int]
     open_s: float  # when its response was last seen to be open
@@ -47,13 +47,13 @@ class _Saved(msgspec.Struct):
     path: bytes
 
 
-class Keeper:
+class HoldManager:
     """Paths are hashed apart from the scheduler's keys, which depend on weights that only it has seen."""
 
     def __init__(self, settings: Settings, file: HoldsFile, tell: Callable[[commands.Command], None]) -> None:
         self._settings, self._file, self._tell = settings, file, tell
         self.block_tokens = settings.kv_cache.block_size
-        self.holds = Holds({}, self.block_tokens, self._ended)
+        self.holds = HoldTable({}, self.block_tokens, self._ended)
         self._saved = file.load("hold")
         self._waiting: dict[str, _Waiting] = {}  # by scheduler request id
         self._carried: Counter[Hold] = Counter()
@@ -73,7 +73,7 @@ class Keeper:
             capacity = engine.capacities[tier] // self.block_tokens
             pins = int(capacity * self._settings.pins.budget)
             rooms[tier] = Room(capacity, pins, blocks(quotas, tier), blocks(reserved, tier))
-        self.holds = Holds(rooms, self.block_tokens, self._ended)
+        self.holds = HoldTable(rooms, self.block_tokens, self._ended)
         while self._saved:
             name, until_s, data = self._saved.pop()
             if not self._restore(msgspec.msgpack.decode(data, type=_Saved), until_s):
@@ -100,7 +100,7 @@ class Keeper:
         return path
 
     def claim(
-        self, exchange: Exchange, request: Any, adapter: str | None, marks: Sequence[tuple[int, int]]
+        self, exchange: RequestContext, request: Any, adapter: str | None, marks: Sequence[tuple[int, int]]
     ) -> Claim:
         """`marks` has each breakpoint's tokens and seconds to live."""
         size = self.block_tokens
@@ -113,7 +113,9 @@ class Keeper:
         carried = self.carry(exchange, request.rid, holds, path)
         return Claim(carried, read * size, written.get(SHORT_S, 0) * size, written.get(LONG_S, 0) * size)
 
-    def carry(self, exchange: Exchange, rid: str, holds: list[Hold], path: list[int]) -> list[HoldRequest]:
+    def carry(
+        self, exchange: RequestContext, rid: str, holds: list[Hold], path: list[int]
+    ) -> list[HoldRequest]:
         """What a request tells the scheduler. A hold that had to yield begins again with it."""
         if holds:
             self._abandon(rid)  # a client may use an id again
@@ -122,10 +124,10 @@ class Keeper:
         size = self.block_tokens
         return [HoldRequest(h.name, h.blocks * size, h.until_s, h.owner.tiers[0]) for h in holds]
 
-    def admitted(self, fact: messages.Admitted) -> None:
-        if (waiting := self._waiting.get(fact.rid)) is None:
+    def admitted(self, event: messages.Admitted) -> None:
+        if (waiting := self._waiting.get(event.rid)) is None:
             return
-        ids = memoryview(fact.ids).cast("Q")
+        ids = memoryview(event.ids).cast("Q")
         for hold in waiting.holds:
             if self.holds.by_name.get(hold.name) is not hold or hold.blocks > len(ids):
                 continue
@@ -137,7 +139,7 @@ class Keeper:
             if hold.owner.tiers == ("nvme",) and hold.kind != "pin":
                 saved = _Saved(hold, self.block_tokens, array("Q", waiting.path[: hold.blocks]).tobytes())
                 self._file.put("hold", hold.name, msgspec.msgpack.encode(saved), hold.until_s)
-        self._abandon(fact.rid)
+        self._abandon(event.rid)
 
     def extend(self, hold: Hold, until_s: float) -> None:
         self.holds.extend(hold, until_s)
@@ -158,9 +160,9 @@ class Keeper:
     def sweep(self, now_s: float) -> None:
         self.holds.expire(now_s)
         for rid, waiting in list(self._waiting.items()):
-            if not waiting.exchange.closed:
+            if not waiting.request.closed:
                 waiting.open_s = now_s
-            elif now_s - waiting.open_s > _LATE_FACT_S:
+            elif now_s - waiting.open_s > _LATE_EVENT_S:
                 self._abandon(rid)
 
     def stats(self) -> dict[str, Any]:

@@ -12,9 +12,9 @@ from radixkv.core.commands import CountErasures, Invalidate, TokenPrefix
 from radixkv.engine.http.prefixes import Prefix, Prefixes
 from radixkv.server import state
 from radixkv.server.prompt_cache.handlers import RefusedError, body_as
-from radixkv.server.prompt_cache.hold_manager import Keeper
+from radixkv.server.prompt_cache.hold_manager import HoldManager
 from radixkv.server.prompt_cache.named import NamedCaches
-from radixkv.server.prompt_cache.pins import Pins
+from radixkv.server.prompt_cache.pins import PinManager
 from radixkv.tenancy.holds import Hold
 from radixkv.tenancy.isolation import extra_key_for
 
@@ -22,7 +22,7 @@ _TIMEOUT_S = 600
 _POLL_S = 0.05
 
 
-class _Scope(Prefix):
+class _Selection(Prefix):
     everything: Literal[True] | None = None
 
     def check(self) -> None:
@@ -37,13 +37,13 @@ class _Scope(Prefix):
 @dataclass
 class Invalidation:
     settings: Settings
-    keeper: Keeper
+    manager: HoldManager
     prefixes: Prefixes
-    pins: Pins
+    pins: PinManager
     named: NamedCaches
 
     async def invalidate(self, request: Request) -> Any:
-        scope = body_as(_Scope)
+        scope = body_as(_Selection)
         scope.check()
         namespace = self._namespace(scope.tenant)
         commands: list[Invalidate] = []
@@ -60,13 +60,13 @@ class Invalidation:
                     key = extra_key_for(space, scope.extra_key)
                     prefix = TokenPrefix(tokens.tolist(), key, scope.cache_salt or None, lora_id)
                     commands.append(Invalidate(space, prefix=prefix))
-                    root = self.keeper.root(key, scope.cache_salt, scope.adapter)
-                    path = self.keeper.path(root, tokens, len(tokens) // self.keeper.block_tokens)
-                    holds += self.keeper.holds.through(path[-1])
+                    root = self.manager.root(key, scope.cache_salt, scope.adapter)
+                    path = self.manager.path(root, tokens, len(tokens) // self.manager.block_tokens)
+                    holds += self.manager.holds.through(path[-1])
             caches = sorted(hold.name for hold in holds if hold.kind == "named")
             pins = self.pins.invalidate({hold.name for hold in holds}, self._whole_tenants(scope, namespace))
             for hold in holds:
-                self.keeper.holds.release(hold.name)
+                self.manager.holds.release(hold.name)
             try:
                 async with asyncio.timeout(_TIMEOUT_S):
                     await self._erase(commands, namespace, caches)
@@ -106,14 +106,14 @@ class Invalidation:
             raise ValueError(f"no adapter {quoted(adapter)} is loaded")
         return adapter and self.prefixes.adapters()[adapter]
 
-    def _within(self, scope: _Scope, namespace: str | None) -> list[Hold]:
+    def _within(self, scope: _Selection, namespace: str | None) -> list[Hold]:
         return [
             hold
-            for hold in self.keeper.holds.by_name.values()
+            for hold in self.manager.holds.by_name.values()
             if namespace in (None, hold.owner.namespace) and scope.adapter in (None, hold.owner.adapter)
         ]
 
-    def _whole_tenants(self, scope: _Scope, namespace: str | None) -> set[str | None]:
+    def _whole_tenants(self, scope: _Selection, namespace: str | None) -> set[str | None]:
         """A pin that failed has no hold to be found by, but its text is still stored."""
         if scope.forms or scope.adapter:
             return set()

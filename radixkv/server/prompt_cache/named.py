@@ -14,7 +14,7 @@ from radixkv.config import Settings
 from radixkv.engine.http.prefixes import Prefix, Prefixes
 from radixkv.server import billing
 from radixkv.server.prompt_cache.handlers import RefusedError, body_as, caller, explained
-from radixkv.server.prompt_cache.hold_manager import Keeper
+from radixkv.server.prompt_cache.hold_manager import HoldManager
 from radixkv.tenancy import named
 from radixkv.tenancy.holds import Hold, NoRoomError
 from radixkv.tenancy.holds_file import HoldsFile
@@ -31,13 +31,13 @@ class NamedCaches:
     def __init__(
         self,
         settings: Settings,
-        keeper: Keeper | None,
+        manager: HoldManager | None,
         prefixes: Prefixes,
         file: HoldsFile,
         bill: Callable[..., Any],
     ) -> None:
-        """With no `keeper`, outside prod, a cache only saves sending its content, and costs nothing."""
-        self._settings, self._keeper, self._prefixes = settings, keeper, prefixes
+        """With no `manager`, outside prod, a cache only saves sending its content, and costs nothing."""
+        self._settings, self._manager, self._prefixes = settings, manager, prefixes
         self._file, self._bill = file, bill
         self._caches = {
             name: msgspec.msgpack.decode(data, type=NamedCache) for name, _, data in file.load("named")
@@ -113,8 +113,8 @@ class NamedCaches:
         if wanted.ttl is None and wanted.expire_time is None:
             raise ValueError("give ttl or expireTime; nothing else of a cache can be changed")
         cache.expires_s, cache.updated_s = wanted.at_s(now_s), now_s
-        if self._keeper is not None and (hold := self._keeper.holds.by_name.get(cache.name)):
-            self._keeper.extend(hold, cache.expires_s)
+        if self._manager is not None and (hold := self._manager.holds.by_name.get(cache.name)):
+            self._manager.extend(hold, cache.expires_s)
         await self._save(cache)
         return cache.resource()
 
@@ -127,8 +127,8 @@ class NamedCaches:
         now_s = time.time()
         ended = [self._caches.pop(name) for name in names if name in self._caches]
         for cache in ended:
-            if self._keeper is not None:
-                self._keeper.holds.release(cache.name)
+            if self._manager is not None:
+                self._manager.holds.release(cache.name)
         await asyncio.gather(*(self._meter(cache, now_s) for cache in ended))
         for cache in ended:
             self._drop(cache.name)
@@ -182,14 +182,14 @@ class NamedCaches:
         self, cache: NamedCache, namespace: str, prefix: Prefix, tokens: Any
     ) -> tuple[Hold, list[int]] | None:
         """Raises NoRoomError."""
-        if (keeper := self._keeper) is None:
+        if (manager := self._manager) is None:
             return None
-        root = keeper.root(extra_key_for(namespace), None, prefix.adapter)
-        path = keeper.path(root, tokens, len(tokens) // keeper.block_tokens)
-        hold = keeper.holds.by_name.get(cache.name)
+        root = manager.root(extra_key_for(namespace), None, prefix.adapter)
+        path = manager.path(root, tokens, len(tokens) // manager.block_tokens)
+        hold = manager.holds.by_name.get(cache.name)
         if hold is None or hold.end != path[-1]:
-            owner = keeper.owner(namespace, prefix.adapter, cache.memory_only)
-            keeper.holds.add(hold := Hold(cache.name, "named", owner, cache.expires_s), path)
+            owner = manager.owner(namespace, prefix.adapter, cache.memory_only)
+            manager.holds.add(hold := Hold(cache.name, "named", owner, cache.expires_s), path)
         return hold, path
 
     async def _save(self, cache: NamedCache) -> None:
@@ -200,12 +200,12 @@ class NamedCaches:
     def _drop(self, name: str) -> None:
         self._caches.pop(name, None)
         self._file.delete("named", name)
-        if self._keeper is not None:
-            self._keeper.holds.release(name)
+        if self._manager is not None:
+            self._manager.holds.release(name)
 
     async def _meter(self, cache: NamedCache, now_s: float) -> None:
         days = cache.storage(now_s)
-        for day_s, token_seconds in days if self._keeper is not None else ():
+        for day_s, token_seconds in days if self._manager is not None else ():
             if row := self._bill(f"{cache.name}/{day_s}", cache.tenant, day_s, token_seconds):
                 await asyncio.wait([asyncio.wrap_future(row)], timeout=billing.TIMEOUT_S)
         if len(days) > 1 and cache.name in self._caches:  # past days keep the prices that they had

@@ -13,7 +13,7 @@ from radixkv.core.request import FOREVER_S
 from radixkv.engine.http.prefixes import Prefix, Prefixes
 from radixkv.server import context
 from radixkv.server.prompt_cache.handlers import RefusedError, body_as, explained
-from radixkv.server.prompt_cache.hold_manager import Keeper
+from radixkv.server.prompt_cache.hold_manager import HoldManager
 from radixkv.tenancy.holds import Hold, NoRoomError
 from radixkv.tenancy.holds_file import HoldsFile
 from radixkv.tenancy.isolation import extra_key_for
@@ -36,10 +36,10 @@ def hold_name(name: str) -> str:
     return f"pin/{name}"
 
 
-class Pins:
-    def __init__(self, settings: Settings, keeper: Keeper, prefixes: Prefixes, file: HoldsFile) -> None:
+class PinManager:
+    def __init__(self, settings: Settings, manager: HoldManager, prefixes: Prefixes, file: HoldsFile) -> None:
         """Raises ValueError if a pin's file can no longer be read."""
-        self._settings, self._keeper, self._prefixes, self._file = settings, keeper, prefixes, file
+        self._settings, self._manager, self._prefixes, self._file = settings, manager, prefixes, file
         self._pins = {
             name: _Pin(
                 PinRequest(system=pin.text(), tier=pin.tier, tenant=pin.tenant, adapter=pin.adapter), True
@@ -61,7 +61,7 @@ class Pins:
         """Computes each pin that the schedulers do not hold. Returns what is wrong with configured ones."""
         async with self.lock:
             for name, pin in self._pins.items():
-                hold = self._keeper.holds.by_name.get(hold_name(name))
+                hold = self._manager.holds.by_name.get(hold_name(name))
                 if hold is None or hold.block_id is None:
                     await self._restore(name, pin)
         return [
@@ -82,7 +82,7 @@ class Pins:
         return names
 
     async def index(self, request: Request) -> Any:
-        holds, size = self._keeper.holds, self._keeper.block_tokens
+        holds, size = self._manager.holds, self._manager.block_tokens
         return {
             "pins": [self._shown(name) for name in sorted(self._pins)],
             "budget": {
@@ -99,15 +99,15 @@ class Pins:
             old = self._changeable(name)
             if old is None and len(self._pins) >= MOST_PINS:
                 raise RefusedError(409, f"the limit of {MOST_PINS} pins is reached")
-            held = self._keeper.holds.by_name.get(hold_name(name))
+            held = self._manager.holds.by_name.get(hold_name(name))
             try:
                 await self._place(name, wanted)
                 if not self._memory_only(wanted):
                     self._file.put("pin", name, wanted.model_dump_json(exclude_none=True).encode())
                 await self._file.settle()
             except Exception:
-                if self._keeper.holds.by_name.get(hold_name(name)) is not held:
-                    self._keeper.holds.release(hold_name(name))
+                if self._manager.holds.by_name.get(hold_name(name)) is not held:
+                    self._manager.holds.release(hold_name(name))
                     if old is not None:
                         await self._restore(name, old)
                 raise
@@ -138,15 +138,15 @@ class Pins:
     def _remove(self, name: str) -> None:
         del self._pins[name]
         self._file.delete("pin", name)
-        self._keeper.holds.release(hold_name(name))
+        self._manager.holds.release(hold_name(name))
 
     def _shown(self, name: str) -> dict[str, Any]:
-        pin, hold = self._pins[name], self._keeper.holds.by_name.get(hold_name(name))
+        pin, hold = self._pins[name], self._manager.holds.by_name.get(hold_name(name))
         return {
             "name": name,
             "source": "settings" if pin.configured else "api",
             **pin.request.model_dump(include={"tenant", "adapter", "tier"}),
-            "tokens": hold.blocks * self._keeper.block_tokens if hold else 0,
+            "tokens": hold.blocks * self._manager.block_tokens if hold else 0,
             "error": pin.error,
         }
 
@@ -156,26 +156,26 @@ class Pins:
             pin.error = None
         except Exception as error:  # one pin must not keep the others, or the server, from starting
             pin.error = explained(error) if isinstance(error, ValueError) else str(error)
-            self._keeper.holds.release(hold_name(name))
+            self._manager.holds.release(hold_name(name))
             logger.warning("radixkv: the pin %s is not held: %r", name, pin.error)
 
     async def _place(self, name: str, pin: PinRequest) -> None:
         """Raises ValueError or RefusedError."""
         if self._prefixes.role == "decode":
             raise ValueError("a decode replica computes no prompts; pin on the prefill replicas")
-        check_pin(name, pin.tier, pin.tenant, self._keeper.holds.rooms, self._settings.tenants)
+        check_pin(name, pin.tier, pin.tenant, self._manager.holds.rooms, self._settings.tenants)
         namespace, memory_only = self._namespace(pin), self._memory_only(pin)
         tokens = await self._prefixes.tokens(pin)
         self._prefixes.check(tokens)
-        root = self._keeper.root(extra_key_for(namespace, pin.extra_key), pin.cache_salt, pin.adapter)
-        path = self._keeper.path(root, tokens, len(tokens) // self._keeper.block_tokens)
-        owner = self._keeper.owner(namespace, pin.adapter, memory_only, pin.tier)
+        root = self._manager.root(extra_key_for(namespace, pin.extra_key), pin.cache_salt, pin.adapter)
+        path = self._manager.path(root, tokens, len(tokens) // self._manager.block_tokens)
+        owner = self._manager.owner(namespace, pin.adapter, memory_only, pin.tier)
         hold = Hold(hold_name(name), "pin", owner, FOREVER_S)
         try:
-            self._keeper.holds.add(hold, path)
+            self._manager.holds.add(hold, path)
         except NoRoomError as error:
             raise RefusedError(409, f"the pin does not fit: {error}") from None
-        own = context.Exchange(namespace=namespace, memory_only=memory_only, traffic=False)
+        own = context.RequestContext(namespace=namespace, memory_only=memory_only, traffic=False)
         outer = context.current.set(own)
         try:
             await self._prefixes.compute(pin, tokens, hold, path)

@@ -16,13 +16,13 @@ from radixkv.core import messages
 from radixkv.engine.http.prefixes import WARMING, Prefixes
 from radixkv.server import context, state
 from radixkv.server.access import FOR_TENANTS, access
-from radixkv.server.context import Exchange
+from radixkv.server.context import RequestContext
 from radixkv.server.errors import refusal
 from radixkv.server.prompt_cache.handlers import RefusedError, route
-from radixkv.server.prompt_cache.hold_manager import Claim, Keeper
+from radixkv.server.prompt_cache.hold_manager import Claim, HoldManager
 from radixkv.server.prompt_cache.invalidation import Invalidation
 from radixkv.server.prompt_cache.named import NamedCaches
-from radixkv.server.prompt_cache.pins import Pins
+from radixkv.server.prompt_cache.pins import PinManager
 from radixkv.tenancy import breakpoints, named
 from radixkv.tenancy.holds_file import HoldsFile, NotSavedError
 
@@ -40,10 +40,10 @@ class PromptCache:
         host = state.current
         self._file = file = HoldsFile(settings.state / "holds.sqlite")
         self._prefixes = prefixes = Prefixes(app.state, settings)
-        self._keeper = keeper = (
-            Keeper(settings, file, host.channel.tell) if settings.kv_cache.mode == "prod" else None
+        self._manager = manager = (
+            HoldManager(settings, file, host.channel.tell) if settings.kv_cache.mode == "prod" else None
         )
-        self._named = caches = NamedCaches(settings, keeper, prefixes, file, host.billing.store)
+        self._named = caches = NamedCaches(settings, manager, prefixes, file, host.billing.store)
         self._restored = asyncio.Event()
         self._identity: bytes | None = None
         self._pins_lost = asyncio.Event()
@@ -56,18 +56,18 @@ class PromptCache:
             handlers |= {f"GET {path}": caches.get, f"PATCH {path}": caches.extend}
             handlers[f"DELETE {path}"] = caches.delete
         controls = ("GET /radixkv/pins", "PUT /radixkv/pins/{name}", "DELETE /radixkv/pins/{name}")
-        if keeper is None:
+        if manager is None:
             handlers |= dict.fromkeys((*controls, "POST /radixkv/invalidate"), _only_in_prod)
         else:
-            self._pins = pins = Pins(settings, keeper, prefixes, file)
-            self._invalidation = Invalidation(settings, keeper, prefixes, pins, caches)
+            self._pins = pins = PinManager(settings, manager, prefixes, file)
+            self._invalidation = Invalidation(settings, manager, prefixes, pins, caches)
             self._warming = len(pins) > 0
             handlers |= zip(controls, (pins.index, pins.put, pins.delete), strict=True)
             handlers["POST /radixkv/invalidate"] = self._invalidate
-            host.on_fact(self._handle)
+            host.on_event(self._handle)
             host.on_ready(self._keep_pins)
-            host.on_ready(lambda: self._keep_holds(keeper))
-            host.stats.add_section("prompt_cache", lambda: self._stats(keeper))
+            host.on_ready(lambda: self._keep_holds(manager))
+            host.stats.add_section("prompt_cache", lambda: self._stats(manager))
         for line, handler in handlers.items():
             method, path = line.split()
             endpoint = access("admin" if path.startswith("/radixkv/") else "tenant")(route(handler))
@@ -76,23 +76,23 @@ class PromptCache:
         host.on_ready(self._keep_named)
         host.on_close(self._close)
 
-    def claim(self, owner: Exchange, request: Any) -> Claim | None:
-        keeper = self._keeper
+    def claim(self, owner: RequestContext, request: Any) -> Claim | None:
+        manager = self._manager
         # The KV of these does not follow from their tokens.
-        if keeper is None or request.input_embeds is not None or request.session_params is not None:
+        if manager is None or request.input_embeds is not None or request.session_params is not None:
             return None
         if WARMING in owner.extras:
             hold, path = owner.extras[WARMING]
-            alive = keeper.holds.by_name.get(hold.name) is hold
-            return Claim(keeper.carry(owner, request.rid, [hold] * alive, path))
+            alive = manager.holds.by_name.get(hold.name) is hold
+            return Claim(manager.carry(owner, request.rid, [hold] * alive, path))
         marks, outline, offsets = [], owner.extras.get(_OUTLINE), self._prefixes.offsets
         if outline is not None and offsets is not None:
             marks = offsets.marks(outline, request.input_ids)
-        if not marks and not keeper.holds.counts[owner.namespace]:
+        if not marks and not manager.holds.counts[owner.namespace]:
             return None
         adapters = self._prefixes.adapters() if request.lora_id else {}
         names = {lora_id: name for name, lora_id in adapters.items()}
-        return keeper.claim(owner, request, names.get(request.lora_id, request.lora_id), marks)
+        return manager.claim(owner, request, names.get(request.lora_id, request.lora_id), marks)
 
     def _around(self, app: ASGIApp) -> ASGIApp:
         async def prepared(scope: Scope, receive: Receive, send: Send) -> None:
@@ -110,7 +110,7 @@ class PromptCache:
 
         return prepared
 
-    async def _prepare(self, owner: Exchange, body: dict[str, Any]) -> None:
+    async def _prepare(self, owner: RequestContext, body: dict[str, Any]) -> None:
         if not isinstance(body.get("prompt_cache_key"), str | None):
             raise ValueError("prompt_cache_key: expected a string")
         if (name := named.name_in(body)) is not None:
@@ -121,7 +121,7 @@ class PromptCache:
             owner.replace_body(body := cache.completed(body, owner.api))
         if owner.path in _CHAT and b"cache_control" in owner.raw:
             outline = breakpoints.outline(body)
-            if outline.marks and self._keeper is not None and body.get("input_ids") is None:
+            if outline.marks and self._manager is not None and body.get("input_ids") is None:
                 owner.extras[_OUTLINE] = outline
                 await self._prefixes.read_vocabulary()
 
@@ -132,19 +132,19 @@ class PromptCache:
         finally:
             self._pins_lost.set()
 
-    def _handle(self, fact: messages.Event) -> None:
-        assert self._keeper is not None
-        match fact:
+    def _handle(self, event: messages.Event) -> None:
+        assert self._manager is not None
+        match event:
             case messages.Admitted():
-                self._keeper.admitted(fact)
+                self._manager.admitted(event)
             case messages.Started():
-                self._keeper.start(fact)
+                self._manager.start(event)
             case messages.Identified(identity=identity):
                 before, self._identity = self._identity, identity
                 if before not in (None, identity):
                     self._handle(messages.Flushed())
             case messages.Flushed(stores_kept=stores_kept):
-                self._keeper.emptied(stores_kept)
+                self._manager.emptied(stores_kept)
                 self._pins_lost.set()
 
     async def _keep_pins(self) -> None:
@@ -157,10 +157,10 @@ class PromptCache:
             self._pins_lost.clear()
             await self._pins.warm()
 
-    async def _keep_holds(self, keeper: Keeper) -> None:
+    async def _keep_holds(self, manager: HoldManager) -> None:
         while True:
             await asyncio.sleep(_SWEEP_S)
-            keeper.sweep(time.time())
+            manager.sweep(time.time())
             with suppress(NotSavedError):  # the file counts and logs them
                 await self._file.settle(durably=False)
 
@@ -178,9 +178,9 @@ class PromptCache:
         with suppress(NotSavedError):
             self._file.commit().result()
 
-    def _stats(self, keeper: Keeper) -> dict[str, Any]:
+    def _stats(self, manager: HoldManager) -> dict[str, Any]:
         counts = {"pins": len(self._pins), "named_caches": len(self._named)}
-        return keeper.stats() | counts | {"file_errors_total": self._file.errors}
+        return manager.stats() | counts | {"file_errors_total": self._file.errors}
 
 
 async def _only_in_prod(request: Request) -> Any:
