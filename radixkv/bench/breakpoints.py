@@ -8,21 +8,26 @@ from array import array
 from collections.abc import Callable
 from pathlib import Path
 from pydoc_data.topics import topics
-from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING
 
 import click
 
+from radixkv.config.json_types import JsonObject
 from radixkv.harness import options
 
 # A system prompt's characters, then the number of messages and the characters of each.
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+    from radixkv.tenancy.breakpoints_offsets import Offsets
+
 _SHAPES = [(1600, 1, 200), (16_000, 1, 200), (4000, 61, 200), (16_000, 61, 2000)]
 
 
-def _request(system: int, messages: int, each: int) -> dict[str, Any]:
+def _request(system: int, messages: int, each: int) -> JsonObject:
     """Python's reference manual as a chat, with all the breakpoints that it has room for."""
     prose = " ".join(" ".join(topics.values()).split())
-    turns: list[dict[str, Any]] = [{"role": "system", "content": prose[:system]}]
+    turns: list[JsonObject] = [{"role": "system", "content": prose[:system]}]
     for index in range(messages):
         start = system + index * each
         turns.append({"role": ("user", "assistant")[index % 2], "content": prose[start : start + each]})
@@ -37,11 +42,14 @@ def _cpu_us(work: Callable[[], object]) -> float:
     return (time.process_time_ns() - started_ns) / 1000
 
 
-def _measure(tokenizer: Any, offsets: Any, body: dict[str, Any], rounds: int, folder: Path) -> dict[str, Any]:
+def _measure(
+    tokenizer: "PreTrainedTokenizerBase", offsets: "Offsets", body: JsonObject, rounds: int, folder: Path
+) -> JsonObject:
     from radixkv.config import Settings
     from radixkv.core.layout import KvLayout
     from radixkv.core.messages import Admitted, Started
     from radixkv.server.context import RequestContext
+    from radixkv.server.port import TokenizedPrompt
     from radixkv.server.prompt_cache.hold_manager import HoldManager
     from radixkv.tenancy.breakpoints import outline
     from radixkv.tenancy.holds_file import HoldsFile
@@ -50,13 +58,14 @@ def _measure(tokenizer: Any, offsets: Any, body: dict[str, Any], rounds: int, fo
     settings = Settings.model_validate({"model": "none", "state": folder, "kv-cache": {"nvme": nvme}})
     manager = HoldManager(settings, HoldsFile(folder / "holds.sqlite"), lambda *_, **__: None)
     manager.start(Started(KvLayout.plain(settings.kv_cache.block_size, 1), 0, {"nvme": 2**40}))
-    messages, exchange = body["messages"], RequestContext()
+    messages, owner = body["messages"], RequestContext()
 
     def tokenise(count: int = len(messages)) -> list[int]:
         text = tokenizer.apply_chat_template(messages[:count], tokenize=False, add_generation_prompt=True)
         return tokenizer.encode(text, add_special_tokens=False)
 
-    request = SimpleNamespace(rid="", input_ids=array("q", tokenise()), extra_key=None, cache_salt=None)
+    ids = array("q", tokenise())
+    request = TokenizedPrompt("", ids, len(ids))
     admitted = Admitted("", 0, (0, 0, 0), ids=bytes(8 * len(request.input_ids)))
     marked = [index + 1 for index, message in enumerate(messages) if "cache_control" in message]
 
@@ -64,7 +73,7 @@ def _measure(tokenizer: Any, offsets: Any, body: dict[str, Any], rounds: int, fo
         return offsets.marks(outline(body), request.input_ids)
 
     def hold() -> None:
-        manager.claim(exchange, request, None, locate())
+        manager.claim(owner, request, None, locate())
         manager.admitted(admitted)
 
     work = {
@@ -75,7 +84,7 @@ def _measure(tokenizer: Any, offsets: Any, body: dict[str, Any], rounds: int, fo
     }
     base_us, shares = [], {name: list[float]() for name in work}
     for index in range(rounds):
-        request.cache_salt = str(index)  # so each round writes every block anew, then reads them
+        request = request._replace(cache_salt=str(index))  # so each round writes anew, then reads
         for name, step in work.items():
             base_us.append(_cpu_us(tokenise))  # which also leaves the CPU's caches as a request finds them
             shares[name].append(100 * _cpu_us(step) / base_us[-1])

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import aiohttp
 import click
@@ -16,9 +16,10 @@ import numpy as np
 import psutil
 
 from radixkv.bench.serve.text import Piece, render, write_seeded_tokenizer
+from radixkv.config.json_types import JsonObject
 from radixkv.core import wire
 from radixkv.harness import options, seeded
-from radixkv.harness.route_rig import Running, routed, running
+from radixkv.harness.route_rig import Service, routed, running
 from radixkv.harness.server import Server, free_port, merged
 
 _TIERS = {"gpu": 8192, "host-memory": 12_288, "nvme": 32_768}
@@ -48,7 +49,7 @@ WORKLOADS = {
 }
 
 
-async def _first_token_s(session: aiohttp.ClientSession, url: str, prompt: dict[str, Any]) -> float:
+async def _first_token_s(session: aiohttp.ClientSession, url: str, prompt: JsonObject) -> float:
     body = prompt | {"sampling_params": {"max_new_tokens": 2, "temperature": 0}, "stream": True}
     started_s = time.perf_counter()
     async with session.post(f"{url}/generate", json=body, raise_for_status=True) as reply:
@@ -92,7 +93,7 @@ def _run(
     return [100 * sum(matched) / sum(prompt), p50_ms, p95_ms, 100 * max(requests) / sum(requests)]
 
 
-async def _overhead(direct: str, routers: dict[str, Running], tokens: int, pairs: int) -> None:
+async def _overhead(direct: str, routers: dict[str, Service], tokens: int, pairs: int) -> None:
     """One cached prompt, as token ids so that nothing is tokenised, by each way in turn."""
     urls = {"direct": direct} | {name: router.url for name, router in routers.items()}
     times_s: dict[str, list[float]] = {name: [] for name in urls}
@@ -118,7 +119,7 @@ async def _overhead(direct: str, routers: dict[str, Running], tokens: int, pairs
 
 
 @contextmanager
-def _routers(urls: list[str], peer: Path | None) -> Iterator[dict[str, Running]]:
+def _routers(urls: list[str], peer: Path | None) -> Iterator[dict[str, Service]]:
     with ExitStack() as stack:
         routers = {"radixkv": stack.enter_context(routed(urls))}
         if peer:
@@ -142,7 +143,7 @@ def _routers(urls: list[str], peer: Path | None) -> Iterator[dict[str, Running]]
 @options.flags_option
 @options.scratch_option
 def command(
-    names: tuple[str, ...], peer: Path | None, rounds: int, flags: dict[str, Any], scratch: Path | None
+    names: tuple[str, ...], peer: Path | None, rounds: int, flags: JsonObject, scratch: Path | None
 ) -> None:
     """Hit rate and time to first token with two replicas of the seeded model, and the added latency."""
     with options.scratch_folder(scratch, "route") as folder, ExitStack() as stack:
@@ -150,7 +151,7 @@ def command(
             "skip-tokenizer-init": False,
             "tokenizer-path": str(write_seeded_tokenizer(folder / "t")),
         }
-        cache: dict[str, Any] = {tier: {"size": f"{tokens} tokens"} for tier, tokens in _TIERS.items()}
+        cache: JsonObject = {tier: {"size": f"{tokens} tokens"} for tier, tokens in _TIERS.items()}
         cache = merged(cache, {"tiers": list(_TIERS), "nvme": {"drive-writes-per-day": "unlimited"}})
         settings = merged(options.model_settings("seeded", tokenizer | flags), {"kv-cache": cache})
         replicas = [stack.push(Server(settings, folder / name)) for name in "ab"]

@@ -5,13 +5,14 @@ import time
 import zlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import click
 from rich.console import Console
 from rich.progress import track
 
 from radixkv.config.errors import printable
+from radixkv.config.json_types import JsonObject
 from radixkv.config.semantic import SemanticCache
 from radixkv.harness.options import Refusal
 from radixkv.semantic import EmbedderError, missing_extra
@@ -74,8 +75,8 @@ def score(pairs: Iterable[LabelledPair], embedder: Embedder) -> list[Scored]:
     return scored
 
 
-def tally(scored: Sequence[Scored], half: str, threshold: float) -> dict[str, Any]:
-    result: dict[str, Any] = {"threshold": threshold}
+def tally(scored: Sequence[Scored], half: str, threshold: float) -> JsonObject:
+    result: JsonObject = {"threshold": threshold}
     for same, total, name in ((True, "same", "hits"), (False, "different", "false_hits")):
         group = [one for one in scored if one.pair.half == half and one.pair.same_answer == same]
         close = [one for one in group if one.similarity >= threshold]
@@ -95,7 +96,7 @@ def choose(scored: Sequence[Scored], most_false: float) -> float | None:
     )
 
 
-def _print_curve(title: str, rows: list[dict[str, Any]]) -> None:
+def _print_curve(title: str, rows: list[JsonObject]) -> None:
     click.echo(
         f"\n{title}: {rows[0]['same']} pairs with the same answer, {rows[0]['different']} with different ones"
     )

@@ -7,14 +7,15 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 import click
 import orjson
 import psutil
 import yaml
+from starlette.types import ASGIApp, Message
 
 from radixkv.config import load
+from radixkv.config.json_types import JsonObject
 from radixkv.harness import options, seeded
 from radixkv.harness.server import Server, merged
 
@@ -30,7 +31,7 @@ _METERED = {
 @click.option("--rounds", type=click.IntRange(20, 100_000), default=1000, show_default=True)
 @options.flags_option
 @options.scratch_option
-def command(rounds: int, flags: dict[str, Any], scratch: Path | None) -> None:
+def command(rounds: int, flags: JsonObject, scratch: Path | None) -> None:
     """Microseconds that 100 tenants and a ledger add to a request, as JSON.
 
     `live` pairs a real server that has them with one that has none, request by request. `layers` runs the
@@ -41,7 +42,7 @@ def command(rounds: int, flags: dict[str, Any], scratch: Path | None) -> None:
     click.echo(json.dumps(result, indent=2))
 
 
-def _live(folder: Path, flags: dict[str, Any], rounds: int) -> dict[str, Any]:
+def _live(folder: Path, flags: JsonObject, rounds: int) -> JsonObject:
     base = merged(options.model_settings("seeded", flags), {"kv-cache": {"gpu": {"size": "2048 tokens"}}})
     body = {"input_ids": seeded.prompt(0, 257), "sampling_params": {"max_new_tokens": 1, "temperature": 0}}
     with ExitStack() as running:
@@ -76,7 +77,7 @@ def _cpu_clock(server: Server) -> Callable[[], float]:
     return lambda: time.clock_gettime(~pid << 3 | 2)  # how Linux numbers a process's clock
 
 
-async def _layers(folder: Path, rounds: int) -> dict[str, Any]:
+async def _layers(folder: Path, rounds: int) -> JsonObject:
     from starlette.requests import Request
     from starlette.responses import Response
     from starlette.routing import Route, Router
@@ -102,15 +103,15 @@ async def _layers(folder: Path, rounds: int) -> dict[str, Any]:
             server.reused_answer(opened, 2000, 200)
         return Response(answer, media_type="application/json")
 
-    async def receive() -> dict[str, Any]:
+    async def receive() -> JsonObject:
         return {"type": "http.request", "body": question}
 
-    async def send(message: Any) -> None:
+    async def send(message: Message) -> None:
         assert message.get("status", 200) == 200
 
     bare = Router([Route("/v1/chat/completions", chat, methods=["POST"])])
     gate = AuthGate(server.settings.tenants, bare.routes, (), lambda *_: "")
-    apps: list[Any] = [bare, gate.around(ContextMiddleware(bare, server))]
+    apps: list[ASGIApp] = [bare, gate.around(ContextMiddleware(bare, server))]
     scope = {"type": "http", "method": "POST", "path": "/v1/chat/completions"}
     walls: tuple[list[float], ...] = ([], [])
     cpus: tuple[list[float], ...] = ([], [])
@@ -124,7 +125,7 @@ async def _layers(folder: Path, rounds: int) -> dict[str, Any]:
     return {"latency": _compared(*walls), "cpu": _compared(*cpus)}
 
 
-def _compared(without_s: list[float], with_s: list[float]) -> dict[str, Any]:
+def _compared(without_s: list[float], with_s: list[float]) -> JsonObject:
     without_s, with_s = without_s[_WARM_UP_ROUNDS:], with_s[_WARM_UP_ROUNDS:]
     added_us = sorted(round(1e6 * (after - before)) for before, after in zip(without_s, with_s, strict=True))
     # The sign test's interval, which assumes nothing about the noise.

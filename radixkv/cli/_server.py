@@ -1,12 +1,12 @@
 """Reads a running server's own routes."""
 
 import os
-from typing import Any
 
 import httpx
 import orjson
 
 from radixkv.cli._terminal import BadInput
+from radixkv.config.json_types import JsonObject
 
 API_KEY_VARIABLE = "RADIXKV_API_KEY"
 _MAX_REPLY_BYTES = 256 << 20
@@ -56,7 +56,7 @@ class ServerClient:
             raise BadInput(f"cannot reach {self}: {error}") from None
         return bytes(body)
 
-    def stats(self) -> dict[str, Any]:
+    def stats(self) -> JsonObject:
         try:
             stats = orjson.loads(self.get("/radixkv/stats"))
         except orjson.JSONDecodeError:

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 from radixkv.cli._server import ServerClient
 from radixkv.cli._terminal import BadInput
+from radixkv.config.json_types import JsonObject
 from radixkv.stage import totals
 
 
@@ -17,12 +17,12 @@ def expecting_our_format() -> Iterator[None]:
         raise BadInput("the server's stats are not in this version's format; --json prints them") from None
 
 
-def hosts_at(servers: Sequence[ServerClient]) -> list[dict[str, Any]]:
+def hosts_at(servers: Sequence[ServerClient]) -> list[JsonObject]:
     """A replica that does not answer is listed as down, unless none does."""
-    hosts: dict[str, dict[str, Any]] = {}
+    hosts: dict[str, JsonObject] = {}
     problems = []
     for server in servers:
-        own: dict[str, Any] = {"name": str(server).partition("://")[2], "url": str(server)}
+        own: JsonObject = {"name": str(server).partition("://")[2], "url": str(server)}
         try:
             stats = server.stats()
         except BadInput as error:
@@ -43,7 +43,7 @@ def hosts_at(servers: Sequence[ServerClient]) -> list[dict[str, Any]]:
     return list(hosts.values())
 
 
-def stats_at(servers: Sequence[ServerClient]) -> dict[str, Any]:
+def stats_at(servers: Sequence[ServerClient]) -> JsonObject:
     if len(servers) == 1:
         return servers[0].stats()
     with expecting_our_format():

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import click
 import orjson
@@ -48,7 +47,7 @@ def table(headings: Iterable[str], rows: Iterable[Iterable[object]], *, text_col
     return result
 
 
-def echo_json(value: Any) -> None:
+def echo_json(value: object) -> None:
     click.echo(orjson.dumps(value, option=orjson.OPT_INDENT_2 | orjson.OPT_SERIALIZE_NUMPY))
 
 

@@ -1,12 +1,11 @@
 """`radixkv hosts`: a line for each replica of a stage."""
 
-from typing import Any
-
 import click
 
 from radixkv.cli._server import ServerClient
 from radixkv.cli._stage import expecting_our_format, hosts_at
 from radixkv.cli._terminal import console, echo_json, say, table
+from radixkv.config.json_types import JsonObject
 from radixkv.config.size import format_bytes
 
 _HEADINGS = ("Host", "Health", "Release", "Mode", "Tiers and their fill", "NVMe", "Hit rate", "Requests")
@@ -29,7 +28,7 @@ def command(urls: tuple[str, ...], as_json: bool) -> None:
         say(*(f"{host['name']}: {host['problem']}" for host in hosts if host.get("problem")))
 
 
-def _row(host: dict[str, Any]) -> tuple[str, ...]:
+def _row(host: JsonObject) -> tuple[str, ...]:
     stats = host["stats"] or {}
     tiers, recorded = stats.get("tiers", {}), stats.get("mode") in ("prod", "shadow")
     mode = "not radixkv" if host.get("kind") == "other" else stats.get("mode")
@@ -46,7 +45,7 @@ def _row(host: dict[str, Any]) -> tuple[str, ...]:
     )
 
 
-def _tier(name: str, tier: dict[str, Any]) -> str:
+def _tier(name: str, tier: JsonObject) -> str:
     capacity, state = tier.get("capacity_tokens"), tier.get("state", "ok")
     fill = f" {tier['used_tokens'] / capacity:.0%}" if capacity else ""
     return name + fill + ("" if state == "ok" else f" ({state})")

@@ -1,12 +1,11 @@
 """`radixkv probe`: what a server supports, and whether it reuses prefixes."""
 
-from typing import Any
-
 import click
 import httpx
 
 from radixkv.cli._server import ServerClient
 from radixkv.cli._terminal import BadInput, echo_json, say
+from radixkv.config.json_types import JsonObject
 from radixkv.stage.probe import Probe, ProbeError
 
 _TIMEOUT = httpx.Timeout(120, connect=10)
@@ -39,7 +38,7 @@ def command(url: str, model: str | None, as_json: bool) -> None:
         say(*(f"{label:<14}{text}" for label, text in _lines(found) if text))
 
 
-def _lines(found: dict[str, Any]) -> list[tuple[str, str]]:
+def _lines(found: JsonObject) -> list[tuple[str, str]]:
     prefix, supports = found["prefix"], found["supports"]
     engine = f"{found['engine']} {found['version'] or ''}".strip()
     times = f"{prefix['first_ms']:,.0f} ms, then {prefix['second_ms']:,.0f} ms"
@@ -50,7 +49,7 @@ def _lines(found: dict[str, Any]) -> list[tuple[str, str]]:
         reuse = f"{'probably' if prefix['reused'] else 'not seen'}: {times}; it reports no cached tokens"
     salt = {True: "keeps prefixes apart", False: "does NOT keep prefixes apart", None: ""}
     return [
-        ("ServerClient", f"radixkv in mode {found['mode']}, on {engine}" if found["mode"] else engine),
+        ("Server", f"radixkv in mode {found['mode']}, on {engine}" if found["mode"] else engine),
         ("Model", found["model"]),
         ("Release", found["release"]),
         ("Tiers", ", ".join(map(str, found["tiers"]))),

@@ -20,7 +20,8 @@ from radixkv.cli._terminal import BadInput
 from radixkv.config import ConfigError, Size, load
 from radixkv.config.errors import quoted
 from radixkv.config.flags import server_flags
-from radixkv.launch.model import bytes_per_token
+from radixkv.core.layout import KvLayout
+from radixkv.launch.model import layout
 from radixkv.stage.hosts import Host
 from radixkv.stage.proxy import Canary
 from radixkv.stage.router import Router
@@ -143,11 +144,13 @@ def _add_shadowing(router: Router, file: Path) -> None:
     _hide_torch()
     try:
         settings = load(file)
-        token_bytes = bytes_per_token(settings, server_flags(settings, None))
+        known = layout(settings, server_flags(settings, None)) or KvLayout.plain(
+            settings.kv_cache.block_size, 0
+        )
         router.tokenizer = ModelTokenizer(settings.model)
     except (ConfigError, TraceError) as error:
         raise BadInput(error) from None
-    cache = settings.kv_cache
+    cache, token_bytes = settings.kv_cache, known.token_bytes
     capacities: dict[str, int] = {}
     for tier, section in (("gpu", cache.gpu), ("host-memory", cache.host_memory), ("nvme", cache.nvme)):
         size = section.size
@@ -165,7 +168,7 @@ def _add_shadowing(router: Router, file: Path) -> None:
     except OSError as error:
         raise BadInput(f"cannot make the folder {error.filename}: {error.strerror}") from None
     names = [host.name for host in router.hosts if host.foreign]
-    router.shadowing = Shadowing(names, settings.model, cache, capacities, token_bytes or 0)
+    router.shadowing = Shadowing(names, settings.model, cache, capacities, known)
 
 
 def serve(

@@ -9,7 +9,7 @@ Result = JsonObject
 RPC_METHOD = "radixkv"  # the `RpcReqInput.method` that carries commands
 
 
-class _Command(msgspec.Struct, tag=True, frozen=True):
+class _Command(msgspec.Struct, tag=True):
     pass
 
 

@@ -1,4 +1,6 @@
-"""Which replica gets a request. The router and the simulator share this; it reads no clock and does no I/O.
+"""Which replica gets a request. It reads no clock and does no I/O.
+
+The router and the simulator share this, and a replica uses it to choose among its data-parallel groups.
 
 A replica's cost is the time until the request's first token: its queue, then restoring what it holds below
 the GPU, then computing the rest. Time alone would pile all conversations with one system prompt onto the
@@ -23,11 +25,15 @@ OVERLOAD_REQUESTS = 16
 _WORK_WEIGHT = 8
 _MOST_PRICE = 4.0
 _RECENT_REQUESTS = 200  # for each replica
+# A replica starts as if it had done this much. Else its first request alone would earn it the highest price.
+_FIRST_RECENT_TOKENS = 8192.0
 _ASSUMED_PREFILL_S = 1e-4
 _ASSUMED_SHARES = (0.05, 0.2, 0.3)  # of prefill time, to restore from host memory, NVMe and remote
 
 
 class KeyedPrompt(NamedTuple):
+    """A prompt as the ids of its whole blocks."""
+
     ids: Sequence[int]
     tokens: int
     block_tokens: int
@@ -40,7 +46,7 @@ class Replica:
     remote: str = ""  # replicas with the same name here can restore each other's blocks
     queued_tokens: int = 0
     running: int = 0  # requests, queued ones included
-    recent_tokens: float = 0.0
+    recent_tokens: float = _FIRST_RECENT_TOKENS
 
 
 R = TypeVar("R", bound=Replica)
@@ -67,7 +73,7 @@ class Placed(Generic[R]):
 
 
 def place(offers: Sequence[tuple[R, KeyedPrompt]]) -> Placed[R]:
-    """Each replica comes with the request as it would key it: releases differ in that."""
+    """Chooses a replica and adds the request to its load. Each comes with the prompt as it would key it."""
     replicas = [replica for replica, _ in offers]
     reaches = [replica.view.reach(prompt.ids) for replica, prompt in offers]
     shared: dict[str, int] = {}

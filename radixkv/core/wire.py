@@ -3,11 +3,10 @@
 Fields go by name and have defaults, so that routers and replicas can be upgraded apart.
 """
 
-from typing import Any
-
 import msgspec
 
 from radixkv.config.geometry import DEFAULT_BLOCK_TOKENS
+from radixkv.config.json_types import JsonObject
 
 RESIDENCY_ROUTE = "/radixkv/holdings"
 ROOT_ROUTE = f"{RESIDENCY_ROUTE}/root"
@@ -35,8 +34,10 @@ class Status(msgspec.Struct, tag=True):
     release: str = ""
     keying: str = ""  # replicas with the same one give a request the same block ids; empty if it has none
     block_tokens: int = DEFAULT_BLOCK_TOKENS
+    lookahead_tokens: int = 0  # as in `KvLayout`
+    needs_points: bool = False  # a prefix is usable only up to a resume point; they are reported as blocks
     drops_billing_line: bool = False
-    blank_tool: dict[str, Any] = {}  # the fields that its SGLang adds to a tool; they differ by release
+    blank_tool: JsonObject = {}  # the fields that its SGLang adds to a tool; they differ by release
     identity: str = ""  # the same for replicas whose KV is compatible
     remote: bool = False  # it shares its blocks through the remote tier
     role: str | None = None

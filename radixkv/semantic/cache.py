@@ -7,11 +7,11 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 
+from radixkv.config.json_types import JsonObject
 from radixkv.config.semantic import SemanticCache
 from radixkv.semantic import guards
 from radixkv.semantic.embedder import LONGEST_QUESTION_CHARS, Embedder
@@ -36,7 +36,7 @@ class Lookup:
     vector: np.ndarray | None = None  # set when this request's answer may be stored
     epoch: int = 0
 
-    def logged(self) -> dict[str, Any]:
+    def logged(self) -> JsonObject:
         return {
             "outcome": self.outcome,
             "reason": self.reason,
@@ -102,7 +102,7 @@ class AnswerCache:
         self._epoch += 1
         self._thread.submit(self._shelf.clear, namespace)
 
-    def stats(self) -> dict[str, Any]:
+    def stats(self) -> JsonObject:
         return {
             "mode": self.settings.mode,
             "requests_total": dict(self._outcomes),

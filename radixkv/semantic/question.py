@@ -1,9 +1,11 @@
 """Parts a chat request into the question, compared by meaning, and its scope, which must match exactly."""
 
 import hashlib
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import orjson
+
+from radixkv.config.json_types import JsonObject
 
 # These shape the delivery and not the answer.
 _DELIVERY = ("stream", "stream_options", "priority")
@@ -16,7 +18,7 @@ class Question(NamedTuple):
     scope: bytes
 
 
-def read_question(body: Any, *owner: str | None) -> Question | None:
+def read_question(body: object, *owner: str | None) -> Question | None:
     """None for a request that must go to the engine. `owner` joins the scope, as does any unknown field."""
     if not isinstance(body, dict) or body.get("n") not in (None, 1) or not _delivery_is_plain(body):
         return None
@@ -24,7 +26,7 @@ def read_question(body: Any, *owner: str | None) -> Question | None:
         return None
     match body.get("messages"):
         case [*earlier, {"role": "user", "content": str(text), **last}]:
-            attached: list[Any] = []  # the parts before the question: a document, say, or an image
+            attached: list[object] = []  # the parts before the question: a document, say, or an image
         case [
             *earlier,
             {"role": "user", "content": [*attached, {"type": "text", "text": str(text)}], **last},
@@ -40,7 +42,7 @@ def read_question(body: Any, *owner: str | None) -> Question | None:
     return Question(text, hashlib.blake2b(exact, digest_size=16).digest()) if text.strip() else None
 
 
-def _delivery_is_plain(body: dict[str, Any]) -> bool:
+def _delivery_is_plain(body: JsonObject) -> bool:
     """The rest of a hit equals a request that SGLang accepted. Odd values here are for it to judge."""
     options = body.get("stream_options")
     flags = [body.get("stream"), *(options.values() if isinstance(options, dict) else ())]

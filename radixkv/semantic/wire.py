@@ -4,9 +4,10 @@ import time
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import orjson
+
+from radixkv.config.json_types import JsonObject
 
 # An answer that calls a tool is never kept: a near miss must not act in the world.
 _FINISHES = ("stop", "length", "end_turn", "max_tokens", "stop_sequence")
@@ -47,7 +48,7 @@ def read(api: str, body: bytes, streamed: bool, prompt_tokens: int, output_token
     return Answer(model, text, reasoning, finish, stop, prompt_tokens, output_tokens)
 
 
-def _read_openai(events: list[Any]) -> tuple[str, list[Any], str, Any]:
+def _read_openai(events: list[JsonObject]) -> tuple[str, list[JsonObject], str, str | None]:
     choices = [choice for event in events for choice in event["choices"]]
     messages = [choice.get("message") or choice["delta"] for choice in choices]
     if any(message.get("tool_calls") for message in messages):
@@ -56,7 +57,7 @@ def _read_openai(events: list[Any]) -> tuple[str, list[Any], str, Any]:
     return events[0]["model"], parts, choices[-1]["finish_reason"], choices[-1].get("matched_stop")
 
 
-def _read_anthropic(events: list[Any]) -> tuple[str, list[Any], str, Any]:
+def _read_anthropic(events: list[JsonObject]) -> tuple[str, list[JsonObject], str, str | None]:
     if events[0]["type"] == "message":
         start = end = events[0]
         parts = start["content"]
@@ -90,7 +91,7 @@ def stream(api: str, answer: Answer, with_usage: bool) -> Iterator[bytes]:
     deltas = [{"role": "assistant", "content": ""}, {"content": answer.text}]
     if answer.reasoning:
         deltas.insert(1, {"reasoning_content": answer.reasoning})
-    chunks: list[dict[str, Any]] = [{"choices": [choice | {"delta": delta}]} for delta in deltas]
+    chunks: list[JsonObject] = [{"choices": [choice | {"delta": delta}]} for delta in deltas]
     chunks.append({"choices": [choice | {"delta": {}} | _ending(answer)]})
     if with_usage:
         chunks.append({"choices": [], "usage": _usage(answer)})
@@ -99,19 +100,19 @@ def stream(api: str, answer: Answer, with_usage: bool) -> Iterator[bytes]:
     yield b"data: [DONE]\n\n"
 
 
-def _head(answer: Answer, kind: str) -> dict[str, Any]:
+def _head(answer: Answer, kind: str) -> JsonObject:
     return {"id": uuid.uuid4().hex, "object": kind, "created": int(time.time()), "model": answer.model}
 
 
-def _assistant(answer: Answer) -> dict[str, Any]:
+def _assistant(answer: Answer) -> JsonObject:
     return {"role": "assistant", "content": answer.text, "reasoning_content": answer.reasoning or None}
 
 
-def _ending(answer: Answer) -> dict[str, Any]:
+def _ending(answer: Answer) -> JsonObject:
     return {"finish_reason": answer.finish, "matched_stop": answer.matched_stop}
 
 
-def _usage(answer: Answer) -> dict[str, Any]:
+def _usage(answer: Answer) -> JsonObject:
     return {
         "prompt_tokens": answer.prompt_tokens,
         "completion_tokens": answer.output_tokens,
@@ -121,7 +122,7 @@ def _usage(answer: Answer) -> dict[str, Any]:
     }
 
 
-def _message(answer: Answer) -> dict[str, Any]:
+def _message(answer: Answer) -> JsonObject:
     parts = {"thinking": answer.reasoning, "text": answer.text}
     return {
         "id": f"msg_{uuid.uuid4().hex}",
@@ -141,9 +142,9 @@ def _message(answer: Answer) -> dict[str, Any]:
     }
 
 
-def _message_events(message: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def _message_events(message: JsonObject) -> Iterator[JsonObject]:
     ending, usage = {name: message[name] for name in ("stop_reason", "stop_sequence")}, message["usage"]
-    opening: dict[str, Any] = dict.fromkeys(ending) | {"content": [], "usage": usage | {"output_tokens": 0}}
+    opening: JsonObject = dict.fromkeys(ending) | {"content": [], "usage": usage | {"output_tokens": 0}}
     yield {"type": "message_start", "message": message | opening}
     for index, block in enumerate(message["content"]):
         kind = block["type"]

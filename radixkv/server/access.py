@@ -1,14 +1,14 @@
 """Who may use which route. Whatever is not listed or marked here is the operator's."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 from starlette.routing import BaseRoute, Match
 from starlette.types import Scope
 
 Level = Literal["open", "tenant", "admin"]
 
-_Endpoint = TypeVar("_Endpoint", bound=Callable[..., Any])
+_Endpoint = TypeVar("_Endpoint", bound=Callable[..., object])
 
 OPEN = ("/health", "/health_generate", "/liveness", "/ping", "/ready")
 FOR_TENANTS = (
@@ -39,7 +39,7 @@ FOR_TENANTS = (
 class Target(NamedTuple):
     path: str  # as the route declares it, however the request spelt it
     level: Level
-    parameters: dict[str, Any]
+    parameters: dict[str, object]
 
 
 def access(level: Level) -> Callable[[_Endpoint], _Endpoint]:
@@ -59,7 +59,7 @@ def level_of(route: BaseRoute) -> Level:
 
 
 def target_of(routes: Iterable[BaseRoute], scope: Scope) -> Target | None:
-    """Asks the routes as the router will, so that no spelling of a path reaches one under another's level."""
+    """Finds a request's route as the app will, so that no spelling of a path gets another route's level."""
     for route in routes:
         match, found = route.matches(scope)
         if match is Match.FULL:

@@ -3,9 +3,9 @@
 import asyncio
 import sqlite3
 from concurrent.futures import Future
-from typing import Any
 
 from radixkv.config import Settings, runtime
+from radixkv.config.json_types import JsonObject
 from radixkv.config.tenants import Prices
 from radixkv.server.context import RequestContext
 from radixkv.tenancy.ledger import FILE_NAME, Kind, Ledger, Row
@@ -35,7 +35,7 @@ class Billing:
         return self._ledger is not None and self._ledger.stalled_s > TIMEOUT_S
 
     def note(self, request: RequestContext) -> None:
-        """Brings the exchange's row up to date, in the background."""
+        """Brings the request's row up to date, in the background."""
         if self._ledger is None or not (request.traffic and self._bills_requests):
             return
         usage, row = request.usage, None
@@ -67,7 +67,7 @@ class Billing:
         row = Row(time_s, tenant or "", "storage", Usage(stored_token_seconds=token_seconds))
         return self._ledger.write(row_id, row) if self._ledger else None
 
-    def figures(self) -> dict[str, Any]:
+    def figures(self) -> JsonObject:
         assert self._ledger is not None
         return {
             "errors_total": self._ledger.errors,

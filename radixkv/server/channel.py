@@ -4,16 +4,18 @@ import asyncio
 import itertools
 from collections.abc import Callable
 
-from sglang.srt.managers.io_struct import RpcReqInput
-
 from radixkv.core import commands, link, messages
 from radixkv.core.commands import Command, Result
+from radixkv.server.errors import RefusedError
+from radixkv.server.port import SendCommand
+
+_TIMEOUT_S = 60.0
 
 
 class Channel:
-    def __init__(self, handle: Callable[[messages.Event], None]) -> None:
+    def __init__(self, handle: Callable[[messages.Event], None], send: SendCommand) -> None:
         """`handle` gets every event but the replies, and must not raise."""
-        self._handle = handle
+        self._handle, self._send = handle, send
         self._receiver = link.Receiver()
         self._serials = itertools.count(1)
         self._asked: dict[int, asyncio.Queue[messages.Reply]] = {}
@@ -35,11 +37,18 @@ class Channel:
 
     def tell(self, command: Command, serial: int = 0) -> None:
         """Sends a command to every rank. All ranks of a group run it between the same two requests."""
-        from sglang.srt.entrypoints.http_server import get_global_state
+        self._send(commands.encode(command), serial)
 
-        parameters = {"command": commands.encode(command), "serial": serial}
-        message = RpcReqInput(method=commands.RPC_METHOD, parameters=parameters)
-        get_global_state().tokenizer_manager._dispatch_to_scheduler(message)
+    async def run(self, command: Command, timeout_s: float = _TIMEOUT_S) -> list[list[Result]]:
+        """As `ask`, but raises RefusedError if any rank fails, or does not answer in time."""
+        try:
+            groups = await self.ask(command, timeout_s)
+        except TimeoutError:
+            raise RefusedError(504, f"the scheduler did not answer within {timeout_s:.0f} s") from None
+        for result in itertools.chain.from_iterable(groups):
+            if "error" in result:
+                raise RefusedError(result["status"], result["error"])
+        return groups
 
     async def ask(self, command: Command, timeout_s: float) -> list[list[Result]]:
         """Runs a command, and returns the results by group, then by rank. Raises TimeoutError."""

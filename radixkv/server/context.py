@@ -2,18 +2,22 @@
 
 import time
 import uuid
+from collections import Counter
 from concurrent.futures import Future
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import orjson
 
+from radixkv.config.json_types import JsonObject
+from radixkv.config.roles import Pair
 from radixkv.core.messages import Admitted
 from radixkv.policy import Signals
+from radixkv.tenancy.breakpoints import Outline
+from radixkv.tenancy.holds import Hold
 from radixkv.tenancy.ledger import Row
 from radixkv.tenancy.shapes import Api
 from radixkv.tenancy.usage import Claimed, Usage, divide, total
@@ -23,16 +27,18 @@ _NO_IDS = np.empty(0, np.uint64)
 
 @dataclass(slots=True, eq=False)
 class PromptState:
-    """With `n` above 1 a prompt becomes several scheduler requests. Only the first, the lead, is counted."""
+    """One prompt of a request. With `n` above 1 it becomes several scheduler requests; the first counts."""
 
     request: "RequestContext"
     first_request_id: str
     tokens: int
+    group: int | None = None  # the data-parallel group that its client named, or that prod chose
     rids: list[str] = field(default_factory=list)
     claim: Claimed | None = None
+    read_promised: bool = True  # what was held is billed as read, even if the engine computes it again
     # From the engine's outputs, in every mode.
     cached_tokens: int | None = None  # None until the prompt is known to have run
-    cached_details: Any = None
+    cached_details: object = None
     generated_tokens: dict[str, int] = field(default_factory=dict)  # by scheduler request
     # From the scheduler's events, in shadow mode and prod.
     unreleased: int = 0
@@ -45,13 +51,13 @@ class PromptState:
     output_ids: np.ndarray = field(default_factory=lambda: _NO_IDS)
     output_tokens: int = 0
     finish_reason: str | None = None
-    running: Any = None  # the shadow model's handle
 
     @property
     def usage(self) -> Usage:
         if self.cached_tokens is None:
             return Usage()
-        return divide(self.tokens, self.cached_tokens, self.claim, sum(self.generated_tokens.values()))
+        output_tokens = sum(self.generated_tokens.values())
+        return divide(self.tokens, self.cached_tokens, self.claim, output_tokens, self.read_promised)
 
     @property
     def matched_tokens(self) -> int:
@@ -72,8 +78,16 @@ class PromptState:
         return self.request.hints._replace(stop=stop, output_tokens=self.output_tokens)
 
 
+@dataclass(slots=True)
+class PairingState:
+    pair: Pair | None  # as its headers name it
+    sent: Counter[bytes] = field(default_factory=Counter)  # how often each prompt has been dispatched
+
+
 @dataclass(eq=False)
 class RequestContext:
+    """What the layers know of one HTTP request, from the gate until its last event has arrived."""
+
     hints: Signals = field(default_factory=Signals)
     tenant: str | None = None
     namespace: str = ""
@@ -85,12 +99,17 @@ class RequestContext:
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     time_s: float = field(default_factory=time.time)
     started_s: float = field(default_factory=time.monotonic)
-    extras: dict[str, Any] = field(default_factory=dict)  # for the layers further in
+    outline: Outline | None = None  # if it has breakpoints that can be held
+    warming: tuple[Hold, list[int]] | None = (
+        None  # the hold, with its path, that its prompt is sent to compute
+    )
+    prefill_only: bool = False  # it asked the Messages API for no tokens
+    pairing: PairingState | None = None  # on a prefill or decode replica, unless it is the server's own work
     prompts: list[PromptState] = field(default_factory=list)
     unfinished: int = 0  # scheduler requests whose last output has not come
     finish_reason: str | None = None  # the engine's; one abort makes it "abort"
     called_tool: bool = False
-    semantic: dict[str, Any] | None = None  # what the semantic cache did, for the log
+    semantic: JsonObject | None = None  # what the semantic cache did, for the log
     reused: Usage | None = None  # of an answer that the semantic cache gave
     billed: Row | None = None
     committed: Future[None] | None = None  # of that row
@@ -99,20 +118,20 @@ class RequestContext:
     concluded: bool = False
 
     @cached_property
-    def body(self) -> dict[str, Any] | None:
-        """None unless it is a JSON object; SGLang words that refusal."""
+    def body(self) -> JsonObject | None:
+        """The parsed body; None unless it is a JSON object. Refusing any other is left to SGLang."""
         with suppress(orjson.JSONDecodeError):
             parsed = orjson.loads(self.raw)
             return parsed if isinstance(parsed, dict) else None
         return None
 
-    def replace_body(self, body: dict[str, Any]) -> None:
+    def replace_body(self, body: JsonObject) -> None:
         self.raw, self.body = orjson.dumps(body), body
 
     @property
     def usage(self) -> Usage:
-        """So far."""
+        """The tokens to bill so far."""
         return self.reused or total(prompt.usage for prompt in self.prompts)
 
 
-current: ContextVar[RequestContext | None] = ContextVar("radixkv_exchange", default=None)
+current: ContextVar[RequestContext | None] = ContextVar("radixkv_request", default=None)

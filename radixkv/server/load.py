@@ -1,13 +1,15 @@
 """The requests in a replica, and how fast it has been prefilling and restoring."""
 
 import re
+from collections import Counter
 from dataclasses import dataclass
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from radixkv.core import messages, wire
-from radixkv.server import context, state
+from radixkv.policy.cost import PrefillCost
+from radixkv.server import context
 
 _TICKET = re.compile(r"([0-9]{1,18})(?: ([0-9]{1,9}))?")
 _ALL = 2**31
@@ -33,17 +35,18 @@ class _Request:
 
 
 class Load:
-    def __init__(self) -> None:
+    def __init__(self, prefill: PrefillCost) -> None:
+        self._prefill = prefill
         self.open: set[_Request] = set()
         self._restores: dict[str, tuple[float, float]] = {}  # seconds and tokens
-        self._copying_tokens = 0  # to the GPU, in the batch that has begun
+        self._copying_tokens = Counter[int]()  # to the GPU, in the batch that each group has begun
 
     def requests(self) -> list[tuple[int, int]]:
-        """Only those that have reached the scheduler. Until then, a router keeps its own figure."""
+        """The ticket and queued tokens of each request that has reached the scheduler."""
         return [(request.ticket, request.queued_tokens()) for request in self.open if request.request.prompts]
 
     def speeds(self) -> wire.Speeds:
-        prefill_s = (state.current.prefill.seconds(_TYPICAL_TOKENS) or 0.0) / _TYPICAL_TOKENS
+        prefill_s = (self._prefill.seconds(_TYPICAL_TOKENS) or 0.0) / _TYPICAL_TOKENS
         token_s = {name: seconds / tokens for name, (seconds, tokens) in self._restores.items()}
         host_s = token_s.pop("host_s", 0.0)  # what is read from below goes on through host memory
         return wire.Speeds(prefill_s, host_s, **{name: host_s + read_s for name, read_s in token_s.items()})
@@ -51,12 +54,11 @@ class Load:
     def measure(self, event: messages.Event) -> None:
         if isinstance(event, messages.Admitted):
             _, host, stored = event.cached_tokens
-            self._copying_tokens += host + stored
+            self._copying_tokens[event.group] += host + stored
             if stored:
                 self._restored("remote_s" if event.remote_tokens else "nvme_s", event.disk_wait_s, stored)
-        elif isinstance(event, messages.Prefilled) and self._copying_tokens:
-            self._restored("host_s", event.copy_s, self._copying_tokens)
-            self._copying_tokens = 0
+        elif isinstance(event, messages.Prefilled) and (tokens := self._copying_tokens.pop(event.group, 0)):
+            self._restored("host_s", event.copy_s, tokens)
 
     def _restored(self, name: str, seconds: float, tokens: int) -> None:
         old_s, old_tokens = self._restores.get(name, (0.0, 0.0))

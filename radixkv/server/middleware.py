@@ -1,4 +1,4 @@
-"""Opens an exchange for each request that has passed the gate and SGLang's own check of keys."""
+"""Opens a context for each request that has passed the gate and SGLang's own check of keys."""
 
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
@@ -45,10 +45,8 @@ class ContextMiddleware:
         finally:
             context.current.reset(token)
             self._server.responded(opened)
-            opened.raw, opened.body = (
-                b"",
-                None,
-            )  # it is in a cycle with its prompts, and may be collected late
+            # The context is in a cycle with its prompts, and may be collected late.
+            opened.raw, opened.body = b"", None
 
     async def _open(self, request: Request, target: Target, caller: Caller) -> RequestContext:
         try:
@@ -89,7 +87,7 @@ class ContextMiddleware:
 
 
 def _keep_to_own_responses(opened: RequestContext, tenant: str, target: Target) -> None:
-    """SGLang keeps all stored responses in one table, under an id that the client may choose."""
+    """Keeps a tenant to its own stored responses. SGLang has one table, with ids that clients choose."""
     body = opened.body or {}
     for named in (target.parameters.get("response_id"), body.get("previous_response_id")):
         if named is not None and not (isinstance(named, str) and isolation.owns_response(tenant, named)):

@@ -24,7 +24,7 @@ _EVENTS_TIMEOUT_S = 2.0
 
 
 class Observer:
-    """Exists in shadow mode and in prod."""
+    """Writes the log, the stats and the trace, in shadow mode and in prod."""
 
     def __init__(
         self,
@@ -46,6 +46,7 @@ class Observer:
         self._engine = messages.Started(KvLayout.plain(cache.block_size, 0), 0, {})
 
     def expect(self, prompt: PromptState, rid: str) -> None:
+        """Notes that a scheduler request of this prompt is about to be sent."""
         if not prompt.request.closed:
             self._prompts[rid] = prompt
             prompt.unreleased += 1
@@ -62,7 +63,7 @@ class Observer:
                 self.recorder = TraceRecorder(self._settings.trace, event.layout.block_tokens)
                 self.shadow = Shadow(self._settings, event) if self._settings.mode == "shadow" else None
             case messages.Flushed() if self.shadow is not None:
-                self.shadow.model.clear()
+                self.shadow.clear(event.group)
             case messages.Prefilled():
                 self._prefilled(event)
             case messages.Admitted(rid=rid) if (
@@ -77,7 +78,9 @@ class Observer:
         self.recorder.close()
 
     def _admitted(self, prompt: PromptState, event: messages.Admitted) -> None:
-        prompt.admitted, size = event, self._engine.layout.block_tokens
+        prompt.admitted, layout = event, self._engine.layout
+        # Some models' media grow to their real length only in the scheduler.
+        prompt.tokens = max(prompt.tokens, event.reusable_tokens + 1)
         if self.shadow is not None:
             self.shadow.look_up(prompt, event)
         else:
@@ -87,11 +90,13 @@ class Observer:
             below = next((tier for tier in self._engine.capacities if tier != "gpu"), "host-memory")
             prompt.tiers[below] = prompt.tiers.get(below, 0) + host
             prompt.ids, prompt.miss_reason = np.frombuffer(event.ids, np.uint64), event.miss_reason
-        matched = prompt.matched_tokens // size
-        if matched and matched >= (prompt.tokens - 1) // size:  # the last token is always computed
+        matched = prompt.matched_tokens // layout.block_tokens
+        # The last token is always computed.
+        most, allowed = map(layout.blocks_in, (prompt.tokens - 1, event.reusable_tokens))
+        if matched and matched >= layout.resumable_blocks(most):
             prompt.miss_reason = None
         elif event.declined or (
-            event.reusable_tokens < prompt.tokens - 1 and matched >= event.reusable_tokens // size
+            event.reusable_tokens < prompt.tokens - 1 and matched >= layout.resumable_blocks(allowed)
         ):
             prompt.miss_reason = "bypassed"  # prompt logprobs need the prompt computed
         else:
@@ -100,10 +105,13 @@ class Observer:
     def _prefilled(self, event: messages.Prefilled) -> None:
         if not event.waited_for_copy:
             self._prefill.observe(event.extents, event.seconds)
+        now_s = time.monotonic()
         for rid in event.first_tokens:
             prompt = self._prompts.get(rid)
             if prompt is not None and prompt.admitted is not None and prompt.first_token_s is None:
-                prompt.first_token_s = event.at_s
+                # A group on another node has another clock. Its event is then timed by its arrival.
+                in_range = prompt.request.started_s <= event.at_s <= now_s
+                prompt.first_token_s = event.at_s if in_range else now_s
                 prompt.copy_s = event.copy_s if any(prompt.admitted.cached_tokens[1:]) else 0.0
                 if self.shadow is not None:
                     self.shadow.prefilled(prompt)
@@ -133,9 +141,8 @@ class Observer:
                 if self._prompts.get(rid) is prompt:  # a client may have used the id again
                     del self._prompts[rid]
             if prompt.admitted is not None and prompt.cached_tokens is None:
-                prompt.cached_tokens = (
-                    prompt.engine_cached_tokens
-                )  # it ran, but its client left before any output
+                # It ran, but its client left before any output.
+                prompt.cached_tokens = prompt.engine_cached_tokens
                 self._bill(ended)
         if ended.traffic and (ended.prompts or ended.reused):
             self._record(ended, now_s)

@@ -1,36 +1,76 @@
 """Our own routes for figures and control. All of them are the operator's."""
 
 import asyncio
-from typing import Annotated, Any, Literal
+from dataclasses import dataclass
+from typing import Annotated, Literal
 
 from fastapi import APIRouter, Body, HTTPException
 from fastapi.responses import Response, StreamingResponse
 from pydantic import Field, StrictBool
 from starlette.routing import BaseRoute
 
-from radixkv.core import commands
-from radixkv.core.keys import digest as digest_of
-from radixkv.server import state
+from radixkv.config.json_types import JsonObject
+from radixkv.core import commands, keys
+from radixkv.server.errors import RefusedError
+from radixkv.server.state import ServerState
 
-_COMMAND_TIMEOUT_S = 60.0
 _MOST_DIGEST_TOKENS = 65_536
-
-_always = APIRouter()
-_recording = APIRouter()
-_controls = APIRouter(prefix="/radixkv")
+_TokenIds = list[Annotated[int, Field(ge=0, lt=2**31)]]
 
 
-@_always.get("/radixkv/stats")
-async def stats() -> Any:
-    await state.current.refresh()
-    return state.current.stats.snapshot()
+@dataclass
+class _Routes:
+    server: ServerState
+
+    async def stats(self) -> JsonObject:
+        await self.server.refresh()
+        return self.server.stats.snapshot()
+
+    async def metrics(self) -> Response:
+        await self.server.refresh()
+        body = await asyncio.to_thread(_engine_metrics) + self.server.stats.prometheus()
+        return Response(body, media_type="text/plain; version=0.0.4; charset=utf-8")
+
+    async def trace(self) -> Response:
+        assert self.server.observer is not None
+        return StreamingResponse(self.server.observer.recorder.recent(), media_type="application/jsonl")
+
+    async def switch_nvme(self, enabled: Annotated[StrictBool, Body(embed=True)]) -> JsonObject:
+        return (await self._run(commands.SwitchNvme(enabled)))[0][0]
+
+    async def evict(self, tier: Annotated[Literal["gpu", "host-memory"], Body(embed=True)]) -> JsonObject:
+        groups = await self._run(commands.Evict(tier))
+        return {"evicted_tokens": sum(ranks[0]["evicted_tokens"] for ranks in groups)}
+
+    async def check(self) -> JsonObject:
+        """Answers with the first problem that any rank has, and with counts summed over the groups."""
+        groups = await self._run(commands.Check())
+        worst = min((rank for ranks in groups for rank in ranks), key=lambda result: result["ok"])
+        counts = [name for name, value in worst.items() if type(value) is int]
+        return worst | {
+            name: sum(max((rank.get(name, 0) for rank in ranks), key=abs) for ranks in groups)
+            for name in counts
+        }
+
+    async def digest(
+        self, input_ids: Annotated[_TokenIds, Body(embed=True, max_length=_MOST_DIGEST_TOKENS)]
+    ) -> JsonObject:
+        """Answers with the checksums of the group that holds most of the prompt, and then each group's."""
+        groups = list(map(_checksums, await self._run(commands.Digest(input_ids))))
+        fullest = max(groups, key=lambda tiers: sum(map(len, tiers.values())))
+        return {"tiers": fullest} | ({"groups": groups} if len(groups) > 1 else {})
+
+    async def _run(self, command: commands.Command) -> list[list[commands.Result]]:
+        try:
+            return await self.server.channel.run(command)
+        except RefusedError as error:
+            raise HTTPException(error.status, str(error)) from None
 
 
-@_recording.get("/metrics")
-async def metrics() -> Response:
-    await state.current.refresh()
-    body = await asyncio.to_thread(_engine_metrics) + state.current.stats.prometheus()
-    return Response(body, media_type="text/plain; version=0.0.4; charset=utf-8")
+def _checksums(ranks: list[commands.Result]) -> dict[str, list[str]]:
+    """One checksum for each block of each tier, over all the ranks of a group."""
+    by_tier = {tier: zip(*(rank[tier] for rank in ranks), strict=True) for tier in ranks[0]}
+    return {tier: [keys.digest(*sums).hex() for sums in blocks] for tier, blocks in by_tier.items()}
 
 
 def _engine_metrics() -> bytes:
@@ -42,51 +82,16 @@ def _engine_metrics() -> bytes:
     return generate_latest(registry)
 
 
-@_recording.get("/radixkv/trace")
-async def trace() -> Response:
-    assert state.current.observer is not None
-    return StreamingResponse(state.current.observer.recorder.recent(), media_type="application/jsonl")
-
-
-async def ask(command: commands.Command) -> list[commands.Result]:
-    """Every rank's result of a command, or else an HTTP error."""
-    try:
-        replies = (await state.current.channel.ask(command, _COMMAND_TIMEOUT_S))[0]
-    except TimeoutError:
-        raise HTTPException(504, f"the scheduler did not answer within {_COMMAND_TIMEOUT_S:.0f} s") from None
-    if "error" in replies[0]:
-        raise HTTPException(replies[0]["status"], replies[0]["error"])
-    return replies
-
-
-@_controls.post("/tiers/nvme")
-async def switch_nvme(enabled: Annotated[StrictBool, Body(embed=True)]) -> Any:
-    return (await ask(commands.SwitchNvme(enabled)))[0]
-
-
-@_controls.post("/evict")
-async def evict(tier: Annotated[Literal["gpu", "host-memory"], Body(embed=True)]) -> Any:
-    return (await ask(commands.Evict(tier)))[0]
-
-
-@_controls.post("/check")
-async def check() -> Any:
-    return min(await ask(commands.Check()), key=lambda result: result["ok"])
-
-
-@_controls.post("/digest")
-async def digest(
-    input_ids: Annotated[
-        list[Annotated[int, Field(ge=0, lt=2**31)]], Body(embed=True, max_length=_MOST_DIGEST_TOKENS)
-    ],
-) -> Any:
-    ranks = await ask(commands.Digest(input_ids))
-    by_tier = {tier: zip(*(rank[tier] for rank in ranks), strict=True) for tier in ranks[0]}
-    return {"tiers": {tier: [digest_of(*sums).hex() for sums in blocks] for tier, blocks in by_tier.items()}}
-
-
-def for_mode(mode: str) -> list[BaseRoute]:
-    """Flat, since SGLang 0.5.23 looks for a route's level of access only at the top."""
-    return _always.routes + {"shadow": _recording.routes, "prod": _recording.routes + _controls.routes}.get(
-        mode, []
-    )
+def of(server: ServerState) -> list[BaseRoute]:
+    """The routes of the server's mode, unnested: SGLang 0.5.23 finds a route's access level only there."""
+    routes, router, mode = _Routes(server), APIRouter(), server.settings.kv_cache.mode
+    router.get("/radixkv/stats", response_model=None)(routes.stats)
+    if mode in ("shadow", "prod"):
+        router.get("/metrics")(routes.metrics)
+        router.get("/radixkv/trace")(routes.trace)
+    if mode == "prod":
+        router.post("/radixkv/tiers/nvme")(routes.switch_nvme)
+        router.post("/radixkv/evict")(routes.evict)
+        router.post("/radixkv/check")(routes.check)
+        router.post("/radixkv/digest")(routes.digest)
+    return router.routes

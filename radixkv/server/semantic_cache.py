@@ -11,13 +11,13 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from radixkv.config import Settings
 from radixkv.config.roles import PAIR_HEADER
 from radixkv.semantic import wire
 from radixkv.semantic.question import Question, read_question
-from radixkv.server import context, state
+from radixkv.server import context
 from radixkv.server.context import RequestContext
 from radixkv.server.errors import refusal
+from radixkv.server.state import ServerState
 
 if TYPE_CHECKING:
     from radixkv.semantic.cache import AnswerCache, Lookup
@@ -36,8 +36,8 @@ _EXPIRY_INTERVAL_S = 10
 
 
 class SemanticCacheMiddleware:
-    def __init__(self, app: ASGIApp, cache: "AnswerCache") -> None:
-        self._app, self._cache = app, cache
+    def __init__(self, app: ASGIApp, server: ServerState, cache: "AnswerCache") -> None:
+        self._app, self._server, self._cache = app, server, cache
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         opened = context.current.get()
@@ -67,7 +67,8 @@ class SemanticCacheMiddleware:
             await refusal(scope, 400, f"{HEADER} must be `on` or `off`")(scope, receive, send)
             return
         question = None
-        if choice == "on" and not any(name.startswith(_ENGINE_HEADERS) for name in headers):
+        for_engine = opened.prefill_only or any(name.startswith(_ENGINE_HEADERS) for name in headers)
+        if choice == "on" and not for_engine:
             question = read_question(opened.body, opened.tenant, opened.api)
         if question is None:
             opened.semantic = self._cache.bypass("opted_out" if choice == "off" else "unsupported").logged()
@@ -77,7 +78,9 @@ class SemanticCacheMiddleware:
         # In shadow mode the engine starts at once, and only the response's last byte waits for the lookup.
         if self._cache.settings.mode == "prod" and (found := await lookup).outcome == "hit":
             assert found.entry is not None
-            await _replay(opened, found.entry.answer)(scope, receive, send)
+            answer = found.entry.answer
+            self._server.reused_answer(opened, answer.prompt_tokens, answer.output_tokens)
+            await _replay(opened, answer)(scope, receive, send)
         else:
             await self._app(scope, receive, self._recording(opened, question, lookup, send))
 
@@ -121,7 +124,6 @@ def _wants_stream(opened: RequestContext) -> bool:
 
 
 def _replay(opened: RequestContext, answer: wire.Answer) -> Response:
-    state.current.reused_answer(opened, answer.prompt_tokens, answer.output_tokens)
     if not _wants_stream(opened):
         return Response(
             wire.whole(opened.api, answer), headers={HEADER: "hit"}, media_type="application/json"
@@ -133,8 +135,9 @@ def _replay(opened: RequestContext, answer: wire.Answer) -> Response:
     return response
 
 
-def install(app: FastAPI, settings: Settings) -> None:
-    """Raises EmbedderError."""
+def install(app: FastAPI, server: ServerState) -> None:
+    """Adds the semantic cache, if it is on. Raises EmbedderError."""
+    settings = server.settings
     if settings.semantic_cache.mode == "off":
         return
     logging.getLogger("faiss.loader").setLevel(logging.WARNING)  # it lists each build that it did not find
@@ -152,7 +155,7 @@ def install(app: FastAPI, settings: Settings) -> None:
             await asyncio.sleep(_EXPIRY_INTERVAL_S)
             cache.expire()
 
-    state.current.on_ready(expire)
-    state.current.on_invalidate(cache.clear)
-    state.current.stats.add_section("semantic", cache.stats)
-    app.add_middleware(SemanticCacheMiddleware, cache=cache)
+    server.on_ready(expire)
+    server.on_invalidate(cache.clear)
+    server.stats.add_section("semantic", cache.stats)
+    app.add_middleware(SemanticCacheMiddleware, server=server, cache=cache)

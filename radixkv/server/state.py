@@ -1,23 +1,29 @@
-"""What the layers of the HTTP process share, and what tells them of the server's life."""
+"""What the layers of the HTTP process share, and the hooks by which they follow the server's life."""
 
 import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable
-from typing import Any
 
 import msgspec
 
-from radixkv.config import Settings
+from radixkv.config import Settings, roles
+from radixkv.config.json_types import JsonObject
 from radixkv.core import commands, messages
 from radixkv.core.guard import Guard
+from radixkv.core.layout import KvLayout
 from radixkv.policy.cost import PrefillCost
 from radixkv.server import tier_view
 from radixkv.server.billing import Billing
 from radixkv.server.channel import Channel
 from radixkv.server.context import RequestContext
 from radixkv.server.gate import AuthGate
+from radixkv.server.groups import GroupPlacement
+from radixkv.server.identity import EngineIdentity
+from radixkv.server.load import Load
 from radixkv.server.observer import Observer
+from radixkv.server.port import SendCommand
+from radixkv.server.residency import ResidencyFeed
 from radixkv.telemetry import Stats
 from radixkv.tenancy.usage import Usage
 
@@ -29,14 +35,19 @@ _TICK_S = 1.0
 
 
 class ServerState:
-    channel: Channel  # only where there is an observer
+    channel: Channel  # in shadow mode and prod
+    residency: ResidencyFeed  # in prod
     gate: AuthGate  # once the server runs
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, send_command: SendCommand | None = None) -> None:
+        """Shadow mode and prod need `send_command`."""
         self.settings = settings
         self.guard = Guard("account for a request")
         self.billing = Billing(settings)
         self.prefill = PrefillCost()
+        self.load = Load(self.prefill)
+        self.identity = EngineIdentity()
+        self.placement: GroupPlacement | None = None  # in prod, with several data-parallel groups
         self.engine: messages.Started | None = None
         self.observer: Observer | None = None
         mode = settings.kv_cache.mode
@@ -51,20 +62,36 @@ class ServerState:
         if settings.tenants:
             self.stats.add_section("gate", lambda: {"refusals_total": dict(self.gate.refusals)}, "status")
         if mode in ("shadow", "prod"):
-            self.channel = Channel(self._handle)
+            assert send_command is not None
+            self.channel = Channel(self._handle, send_command)
             self.observer = Observer(
                 settings, self.stats, self.channel, self.guard, self.prefill, self.billing.note
             )
             self.on_event(self.observer.handle)
+            self.on_event(self.load.measure)
             self.on_close(self.observer.close)
         if mode == "prod":
+            self.residency = ResidencyFeed(self.channel.tell)
+            self.on_event(self.residency.handle)
+            self.on_event(self.identity.handle)
             self.on_ready(self._tick)
+
+    @property
+    def layout(self) -> KvLayout:
+        """The engine's layout. Where no scheduler reports one, a plain one with the configured block size."""
+        return self.engine.layout if self.engine else KvLayout.plain(self.settings.kv_cache.block_size, 0)
+
+    @property
+    def shares_remote(self) -> bool:
+        """Whether other replicas and groups can restore this one's blocks from the remote tier."""
+        tiers = self.engine.capacities if self.engine else self.settings.kv_cache.tiers
+        return "remote" in tiers and self.settings.kv_cache.share == "stage"
 
     def on_event(self, callback: Callable[[messages.Event], None]) -> None:
         self._on_event.append(callback)
 
     def on_ready(self, job: Callable[[], Awaitable[None]]) -> None:
-        """The job starts once the server can generate, and is cancelled when it stops."""
+        """Runs the job once the server can generate, and cancels it when the server stops."""
         self._on_ready.append(job)
 
     def on_close(self, callback: Callable[[], None]) -> None:
@@ -74,7 +101,7 @@ class ServerState:
         self._on_invalidate.append(callback)
 
     def invalidated(self, namespace: str | None) -> None:
-        """None stands for every namespace."""
+        """Tells the layers that a namespace was invalidated; None stands for every namespace."""
         for callback in self._on_invalidate:
             callback(namespace)
 
@@ -90,8 +117,8 @@ class ServerState:
             self.guard(callback)
         self.billing.close()
 
-    def reused_answer(self, exchange: RequestContext, prompt_tokens: int, output_tokens: int) -> None:
-        exchange.reused = Usage(read_tokens=prompt_tokens, output_tokens=output_tokens)
+    def reused_answer(self, request: RequestContext, prompt_tokens: int, output_tokens: int) -> None:
+        request.reused = Usage(read_tokens=prompt_tokens, output_tokens=output_tokens)
 
     def responded(self, ended: RequestContext) -> None:
         if ended.closed:
@@ -105,11 +132,6 @@ class ServerState:
             if ended.billed is not None:
                 self.stats.record_usage(ended.tenant, ended.billed.usage.by_price())
 
-    async def finish(self, exchange: RequestContext) -> None:
-        """Ends an exchange that no HTTP response will."""
-        await self.billing.commit(exchange)
-        self.responded(exchange)
-
     async def refresh(self) -> None:
         """Brings the tiers' figures in `stats` up to date."""
         if self.observer is None or self.engine is None:
@@ -119,11 +141,12 @@ class ServerState:
         except TimeoutError:
             return
         shadow = self.observer.shadow
-        replies = groups[0]
-        usage = [shadow.usage()] if shadow else [reply["tiers"] for reply in replies]
+        usage = (
+            [[shadow.usage()]] if shadow else [[rank.get("tiers", {}) for rank in ranks] for ranks in groups]
+        )
         self.stats.set_tiers(tier_view.figures(self.engine, usage, self.settings.namespaces))
         seconds = self.prefill.seconds(2048)
-        errors = self.guard.errors + sum(reply["errors"] for reply in replies)
+        errors = self.guard.errors + sum(rank.get("errors", 1) for ranks in groups for rank in ranks)
         self.stats.set_engine(
             {"prefill_tokens_per_s": 2048 / seconds if seconds else None, "observer_errors": errors}
         )
@@ -136,9 +159,10 @@ class ServerState:
 
     def _started(self, event: messages.Started) -> None:
         self.engine, layout, cache = event, event.layout, self.settings.kv_cache
-        described: dict[str, Any] = {
+        described: JsonObject = {
             "model": self.settings.model,
             "release": event.release,
+            "role": roles.role(self.settings),
             "block_size": layout.block_tokens,
             "bytes_per_token": layout.token_bytes,
             "point_bytes": layout.point_bytes,
@@ -148,12 +172,20 @@ class ServerState:
             "groups": event.groups,
             "notices": event.notices,
             "tp_size": event.ranks,
-            "gpu_tokens": event.gpu_tokens,
+            "gpu_tokens": event.gpu_tokens * event.groups,
             "eviction": cache.eviction,
             "restore": cache.restore,
         }
         self.stats.set_engine(described)
         print(tier_view.table(event, cache), flush=True)
+        if cache.mode == "prod" and event.groups > 1:
+            placement = GroupPlacement(event, self.identity, self.load.speeds, self.shares_remote)
+            self.residency.follow(placement.views)
+            # A decode replica infers its partner's group from their room, so a prefill one cannot choose.
+            if roles.role(self.settings) != "prefill":
+                self.placement = placement
+                self.on_event(placement.handle)
+                self.stats.add_section("groups", placement.stats, "group")
 
     async def _run(self, is_ready: Callable[[], bool]) -> None:
         while not is_ready():
@@ -161,7 +193,7 @@ class ServerState:
         await asyncio.gather(*map(_reporting, self._on_ready))
 
     async def _tick(self) -> None:
-        """The schedulers have no clock of their own, and lifetimes must run out on an idle server too."""
+        """Sends the schedulers the time, so that lifetimes run out on an idle server too."""
         while True:
             self.guard(lambda: self.channel.tell(commands.Tick(time.time())))
             await asyncio.sleep(_TICK_S)
@@ -172,6 +204,3 @@ async def _reporting(job: Callable[[], Awaitable[None]]) -> None:
         await job()
     except Exception:
         logger.exception("radixkv: a background job has failed")
-
-
-current: ServerState

@@ -1,4 +1,4 @@
-"""A concluded exchange, as the log, the metrics and the trace have it."""
+"""A concluded request, as the log, the metrics and the trace have it."""
 
 from collections import Counter
 

@@ -1,7 +1,6 @@
 """Requests that concern every replica. Each replica checks the client's key itself."""
 
 import asyncio
-from typing import Any
 
 import orjson
 from aiohttp import web
@@ -46,22 +45,23 @@ async def broadcast(call: Call, hosts: list[Host]) -> web.Response:
     if refusals and not any(reply.status < 400 for reply in replies):
         return refusals[0]
     if call.request.path.startswith(named.ROUTES):
-        return worst if worst.status != 200 else _page(call.request, list(map(_content, replies)))
+        return worst if worst.status != 200 else _page(call.request, replies)
     answers = {host.name: _content(reply) for host, reply in zip(hosts, replies, strict=True)}
     failed = [host.name for host, reply in zip(hosts, replies, strict=True) if reply.status >= 300]
     status = worst.status if failed else 200
     return web.json_response({"replicas": answers, "failed": failed}, status=status)
 
 
-def _content(reply: web.Response) -> Any:
+def _content(reply: web.Response) -> object:
     try:
         return orjson.loads(reply.text or "")
     except orjson.JSONDecodeError:
         return reply.text
 
 
-def _page(request: web.Request, pages: list[dict[str, Any]]) -> web.Response:
-    """Each replica lists its caches by name, from the name in the page token."""
+def _page(request: web.Request, replies: list[web.Response]) -> web.Response:
+    """Merges the replicas' pages of caches. Each lists its own by name, from the one in the page token."""
+    pages = [page for page in map(_content, replies) if isinstance(page, dict)]
     caches = sorted((c for page in pages for c in page.get("cachedContents", [])), key=lambda c: c["name"])
     size = request.query.get("pageSize", "")
     # A replica that has more sent a full page, which shows the size that it allows.

@@ -4,12 +4,12 @@ import asyncio
 import logging
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
 
 import aiohttp
 import msgspec
 from yarl import URL
 
+from radixkv.config.json_types import JsonObject
 from radixkv.core import wire
 from radixkv.core.placement import Placed, Replica
 
@@ -41,7 +41,7 @@ class Host(Replica):
         return "down" if self.problem else self.status.state
 
     def at(self, path: str) -> URL:
-        """`path` is passed on as the client encoded it."""
+        """The URL of a path on this host, encoded as the client encoded it."""
         return URL(str(self.url).rstrip("/") + path, encoded=True)
 
     def lost(self, problem: str) -> None:
@@ -50,11 +50,12 @@ class Host(Replica):
         self.problem = problem
 
     def heard(self, status: wire.Status, router: int) -> None:
-        """Tickets whose high bits are `router` are ours, and are in the load already."""
+        """Takes in a status. Tickets whose high bits are `router` are this router's, and counted already."""
         if self.state != status.state:
             logger.info("%s is %s", self.name, status.state)
         self.status, self.problem = status, ""
         self.speeds, self.remote = status.speeds, status.identity if status.remote else ""
+        self.view.needs_points = status.needs_points
         others = []
         for ticket, tokens in status.requests:
             if ticket >> 32 != router:
@@ -65,7 +66,7 @@ class Host(Replica):
         self.running += len(others) - len(self._others)
         self._others = others
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> JsonObject:
         return {
             "name": self.name,
             "url": str(self.url),
@@ -88,7 +89,7 @@ class _Refused(Exception):
 
 
 async def follow(host: Host, session: aiohttp.ClientSession, admin: dict[str, str], router: int) -> None:
-    """Runs until cancelled. Every new connection starts with all that the replica holds."""
+    """Keeps a host's state up to date until cancelled, connecting again whenever it must."""
     while True:
         try:
             await (_poll(host, session, router) if host.foreign else _stream(host, session, admin, router))
@@ -138,8 +139,8 @@ class _Models(msgspec.Struct):
 
 
 async def _poll(host: Host, session: aiohttp.ClientSession, router: int) -> None:
-    """The router has no key for these servers, so a refusal counts as alive. Only a 5xx does not."""
-    options: dict[str, Any] = {"timeout": _CHECK_TIMEOUT, "allow_redirects": False}
+    """Checks a server that is not radixkv. The router has no key for it, so only a 5xx counts as down."""
+    options: JsonObject = {"timeout": _CHECK_TIMEOUT, "allow_redirects": False}
     while True:
         async with session.get(host.at("/health"), **options) as reply:
             if reply.status >= 500:

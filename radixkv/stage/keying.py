@@ -12,6 +12,7 @@ import aiohttp
 import msgspec
 
 from radixkv.core import keys, wire
+from radixkv.core.layout import KvLayout
 from radixkv.core.placement import KeyedPrompt
 from radixkv.stage.hosts import Host
 from radixkv.stage.request import RoutedRequest, as_seen_by
@@ -67,10 +68,13 @@ class Keying:
 
     async def _prompt(self, host: Host, asked: RoutedRequest) -> KeyedPrompt:
         size = self._block_tokens if host.foreign else host.status.block_tokens
+        layout = KvLayout(size, (), lookahead_tokens=host.status.lookahead_tokens)
         unread = KeyedPrompt((), 0, size)
         # The root comes first, so that a key which the replica refuses costs no tokenising.
         if asked.prompt is None or (root := await self._root(host, asked.scope)) is None:
             return unread
+        if asked.media:
+            root = keys.digest(root, asked.media)
         tokenizer = self._foreign
         if not host.foreign:
             loading = self.load(host)
@@ -80,8 +84,8 @@ class Keying:
         prompt = as_seen_by(host.status, asked.prompt)
         try:
             if asked.size_bytes <= _INLINE_BYTES or isinstance(prompt.prompt, list):
-                return _keyed(prompt, tokenizer, root, size)
-            return await asyncio.to_thread(_keyed, prompt, tokenizer, root, size)
+                return _keyed(prompt, tokenizer, root, layout)
+            return await asyncio.to_thread(_keyed, prompt, tokenizer, root, layout)
         except (ValueError, TypeError, OverflowError):
             return unread
 
@@ -131,6 +135,7 @@ def _tokenizer(files: dict[str, bytes]) -> Tokenizer:
         return ModelTokenizer(folder)
 
 
-def _keyed(request: LoggedRequest, tokenizer: Tokenizer, root: bytes, block_tokens: int) -> KeyedPrompt:
+def _keyed(request: LoggedRequest, tokenizer: Tokenizer, root: bytes, layout: KvLayout) -> KeyedPrompt:
     tokens = array("q", tokenizer.tokens(request)[0])
-    return KeyedPrompt(keys.chain(root, tokens, block_tokens)[:, 0].tolist(), len(tokens), block_tokens)
+    ids = keys.of_prompt(root, tokens, layout, layout.blocks_in(len(tokens)))[:, 0]
+    return KeyedPrompt(ids.tolist(), len(tokens), layout.block_tokens)

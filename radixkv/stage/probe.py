@@ -8,6 +8,8 @@ from typing import Any
 import httpx
 import orjson
 
+from radixkv.config.json_types import JsonObject
+
 _MOST_REPLY_BYTES = 16 << 20
 _KINDS = {"sglang": "SGLang", "vllm": "vLLM", "llamacpp": "llama.cpp"}
 _VERSIONS = {"SGLang": "/server_info", "vLLM": "/version", "llama.cpp": "/props"}
@@ -39,7 +41,7 @@ class Probe:
     def __init__(self, client: httpx.Client, model: str | None) -> None:
         self._client, self._model = client, model
 
-    def run(self) -> dict[str, Any]:
+    def run(self) -> JsonObject:
         """Raises ProbeError, and httpx's errors."""
         status, models = self._call("/v1/models")
         if status in (401, 403):
@@ -78,7 +80,7 @@ class Probe:
             "prefix": self._reuse(supports["chat"]),
         }
 
-    def _reuse(self, chat: bool) -> dict[str, Any]:
+    def _reuse(self, chat: bool) -> JsonObject:
         """The server's own count settles it. Without one, times are all that we have."""
         first_s, second_s = [], []
         for _ in range(_TIMED_PAIRS):
@@ -107,24 +109,24 @@ class Probe:
         found = {"reused": reused, "evidence": evidence, "prompt_tokens": tokens, "cached_tokens": cached}
         return found | times | {"cache_salt_isolates": salt}
 
-    def _send(self, chat: bool, text: str, **fields: Any) -> tuple[Any, float]:
+    def _send(self, chat: bool, text: str, **fields: object) -> tuple[object, float]:
         started_s = time.perf_counter()
         status, reply = self._ask(chat, text, **fields)
         if status != 200 and not fields:
             raise ProbeError(f"it refused a prompt of {_PREFIX_WORDS} words: {status} {str(reply)[:200]}")
         return reply, time.perf_counter() - started_s
 
-    def _ask(self, chat: bool, text: str, **fields: Any) -> tuple[int, Any]:
+    def _ask(self, chat: bool, text: str, **fields: object) -> tuple[int, object]:
         if chat:
             return self._generate(
                 "/v1/chat/completions", messages=[{"role": "user", "content": text}], **fields
             )
         return self._generate("/v1/completions", prompt=text, **fields)
 
-    def _generate(self, route: str, **fields: Any) -> tuple[int, Any]:
+    def _generate(self, route: str, **fields: object) -> tuple[int, object]:
         return self._call(route, max_tokens=1, **fields)
 
-    def _call(self, route: str, **fields: Any) -> tuple[int, Any]:
+    def _call(self, route: str, **fields: object) -> tuple[int, object]:
         body = bytearray()
         json = {"model": self._model, **fields} if fields else None
         with self._client.stream("POST" if fields else "GET", route, json=json) as reply:
@@ -138,5 +140,5 @@ class Probe:
             return reply.status_code, body.decode(errors="replace")
 
 
-def _cached(reply: Any) -> int | None:
+def _cached(reply: object) -> int | None:
     return next((count for path in _CACHED if isinstance(count := _at(reply, *path), int)), None)

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 import orjson
 import xxhash
 
+from radixkv.config.json_types import JsonObject
 from radixkv.core import wire
 from radixkv.tenancy import named
 from radixkv.traces.request_log import LoggedRequest, parse_request
@@ -26,10 +26,13 @@ class RoutedRequest:
     size_bytes: int
     stored: str | None  # names a response or a cache, which only one replica has
     conversation: str | None
+    # A digest of the first image, sound or video, if the body has it apart from the prompt. Its place
+    # there is unknown, so none of the prompt's blocks may match a report. In a message, media has a place.
+    media: bytes = b""
 
     def draw(self) -> float:
-        """From 0 to 1; the same for every turn of a conversation, on every router."""
-        opening: Any = self.conversation
+        """A number from 0 to 1 that is the same for every turn of a conversation, on every router."""
+        opening: object = self.conversation
         if opening is None and self.prompt is not None:
             messages = without_billing_line(self.prompt).messages
             first = next((i for i, message in enumerate(messages) if message["role"] == "user"), 0)
@@ -52,10 +55,19 @@ def read_request(path: str, headers: Mapping[str, str], data: bytes) -> RoutedRe
         prompt = _prompt(path, body) if body and path not in _NO_PREFILL else None
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         prompt = None
-    return RoutedRequest(scope, prompt, len(data), stored, headers.get(CONVERSATION_HEADER))
+    return RoutedRequest(
+        scope, prompt, len(data), stored, headers.get(CONVERSATION_HEADER), _first_media(body)
+    )
 
 
-def _prompt(path: str, body: dict[str, Any]) -> LoggedRequest:
+def _first_media(body: JsonObject) -> bytes:
+    item = body.get("image_data") or body.get("video_data") or body.get("audio_data")
+    while item and isinstance(item, list):
+        item = item[0]
+    return xxhash.xxh3_128_digest(str(item).encode()) if item else b""
+
+
+def _prompt(path: str, body: JsonObject) -> LoggedRequest:
     if path == "/v1/responses":
         items = [{"content": body["input"]}] if isinstance(body["input"], str) else body["input"]
         # Items that are not messages only need to be told apart.
@@ -75,7 +87,7 @@ def _prompt(path: str, body: dict[str, Any]) -> LoggedRequest:
 
 
 def as_seen_by(status: wire.Status, prompt: LoggedRequest) -> LoggedRequest:
-    """With what that replica changes before it applies the chat template."""
+    """The request with the changes that this replica makes before it applies the chat template."""
     if blank := status.blank_tool:
         tools = []
         for tool in prompt.tools:
@@ -85,8 +97,8 @@ def as_seen_by(status: wire.Status, prompt: LoggedRequest) -> LoggedRequest:
     return without_billing_line(prompt) if status.drops_billing_line else prompt
 
 
-def _joined(message: dict[str, Any]) -> dict[str, Any]:
-    """SGLang puts a space between the parts of a message that is all text."""
+def _joined(message: JsonObject) -> JsonObject:
+    """Joins the parts of a message that is all text with spaces, as SGLang does."""
     parts = message.get("content")
     if isinstance(parts, list) and all(part.get("type") == "text" for part in parts):
         return message | {"content": " ".join(part["text"] for part in parts)}

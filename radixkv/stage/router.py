@@ -1,19 +1,19 @@
 """The router as an HTTP application: its own few routes, and where all others go."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import aiohttp
 import orjson
 from aiohttp import web
 from prometheus_client import CollectorRegistry, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from radixkv.config.geometry import DEFAULT_BLOCK_TOKENS
+from radixkv.config.json_types import JsonObject
 from radixkv.config.size import format_bytes
 from radixkv.core import wire
 from radixkv.stage import totals
@@ -135,7 +135,7 @@ class Router:
         }
         return web.Response(body=orjson.dumps(stats), content_type="application/json")
 
-    async def _described(self, host: Host) -> dict[str, Any]:
+    async def _described(self, host: Host) -> JsonObject:
         stats = None
         if host.foreign:
             stats = self.shadowing.snapshot(host.name) if self.shadowing else None
@@ -153,7 +153,7 @@ class _Metrics(Collector):
     def __init__(self, hosts: list[Host]) -> None:
         self._hosts = hosts
 
-    def collect(self) -> Any:
+    def collect(self) -> Iterator[Metric]:
         for name, text, value in (
             ("ready", "1 if the host takes new requests.", lambda host: host.state == "ready"),
             ("queued_tokens", "Tokens that wait for prefill.", lambda host: host.queued_tokens),

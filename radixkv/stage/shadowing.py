@@ -3,14 +3,16 @@
 import re
 import time
 import uuid
-from typing import Any
 
 import numpy as np
 
+from radixkv.config.json_types import JsonObject
 from radixkv.config.settings import KvCache
+from radixkv.core.layout import KvLayout
 from radixkv.core.placement import KeyedPrompt
 from radixkv.policy import Signals
 from radixkv.shadow.model import CacheModel
+from radixkv.shadow.points import point_pools
 from radixkv.telemetry import Decision, DecisionLog, Stats
 from radixkv.traces.recorder import TraceRecorder
 from radixkv.traces.request import TraceRequest
@@ -22,19 +24,22 @@ _OVERLAP_BYTES = 64
 
 class Shadowing:
     def __init__(
-        self, names: list[str], model: str, cache: KvCache, capacities: dict[str, int], bytes_per_token: int
+        self, names: list[str], model: str, cache: KvCache, capacities: dict[str, int], layout: KvLayout
     ) -> None:
         """`capacities` are in tokens."""
-        self.block_tokens = cache.block_size
+        self.block_tokens, bytes_per_token = layout.block_tokens, layout.token_bytes
         self._capacities, self._bytes_per_token = capacities, bytes_per_token
         self.log = DecisionLog(cache.log)
-        self.recorder = TraceRecorder(cache.trace, cache.block_size)
-        blocks = {tier: tokens // cache.block_size for tier, tokens in capacities.items()}
-        self._models = {name: CacheModel(blocks, cache.eviction) for name in names}
+        self.recorder = TraceRecorder(cache.trace, self.block_tokens)
+        blocks = {tier: tokens // self.block_tokens for tier, tokens in capacities.items()}
+        points = point_pools(layout, blocks)
+        self._models = {
+            name: CacheModel(blocks, cache.eviction, layout=layout, points=points) for name in names
+        }
         self._stats = {name: Stats("shadow", lambda: self.log.dropped) for name in names}
         for stats in self._stats.values():
             stats.set_engine(
-                {"model": model, "block_size": cache.block_size, "bytes_per_token": bytes_per_token}
+                {"model": model, "block_size": self.block_tokens, "bytes_per_token": bytes_per_token}
             )
 
     def begin(self, name: str, prompt: KeyedPrompt, sent_s: float) -> "ShadowedRequest":
@@ -43,7 +48,7 @@ class Shadowing:
             self, name, self._models[name], self._stats[name], prompt, time.monotonic() - sent_s
         )
 
-    def snapshot(self, name: str) -> dict[str, Any]:
+    def snapshot(self, name: str) -> JsonObject:
         tiers = {}
         for tier, usage in self._models[name].usage().items():
             tokens = {"capacity": self._capacities[tier], "used": usage.used_blocks * self.block_tokens}
@@ -59,7 +64,7 @@ class Shadowing:
 
 
 class ShadowedRequest:
-    """Only prompts are modelled: the router does not tokenise answers."""
+    """One request in a model. Only its prompt is modelled, since the router does not tokenise answers."""
 
     def __init__(
         self,
@@ -77,7 +82,9 @@ class ShadowedRequest:
         reusable = (prompt.tokens - 1) // prompt.block_tokens
         self._hit = hit = model.lookup(self._ids[:reusable])
         self._reason = model.history.explain(self._ids, hit.blocks) if hit.blocks < reusable else None
-        self._running = model.begin(self._ids, time.time())
+        if hit.no_resume_point:
+            self._reason = "no_resume_point"
+        self._running = model.begin(self._ids, time.time(), reusable_blocks=reusable)
         self._cached_tokens, self._tail = 0, b""
 
     def seen(self, piece: bytes) -> None:

@@ -1,19 +1,17 @@
 """Several servers' stats as one."""
 
-from typing import Any
-
-Stats = dict[str, Any]
+from radixkv.config.json_types import JsonObject
 
 _SUMMED_APART = ("mode", "uptime_s", "engine", "ttft_ms")
 
 
-def stage(hosts: list[dict[str, Any]]) -> Stats:
+def stage(hosts: list[JsonObject]) -> JsonObject:
     """Sums the hosts' `stats`, in all and by release. Modelled hits are never added to real ones."""
     # A decode replica's figures include the hits of its prefill replica.
     known = [host for host in hosts if host.get("stats") and host.get("role") != "prefill"]
     modes = {host["stats"]["mode"] for host in known}
     mode = next((mode for mode in ("prod", "shadow", "stock") if mode in modes), "off")
-    releases: dict[str, list[Stats]] = {}
+    releases: dict[str, list[JsonObject]] = {}
     for host in known:
         if host["stats"]["mode"] in ("prod", "shadow"):
             releases.setdefault(host.get("release") or host["name"], []).append(host["stats"])
@@ -24,7 +22,7 @@ def stage(hosts: list[dict[str, Any]]) -> Stats:
     }
 
 
-def total(parts: list[Stats]) -> Stats:
+def total(parts: list[JsonObject]) -> JsonObject:
     if len(parts) <= 1:
         return (parts[0] if parts else {"mode": "off"}) | {"replicas": len(parts)}
     stats = _summed([{key: part[key] for key in part if key not in _SUMMED_APART} for part in parts])
@@ -46,7 +44,7 @@ def total(parts: list[Stats]) -> Stats:
     }
 
 
-def latency(parts: list[Stats]) -> Stats:
+def latency(parts: list[JsonObject]) -> JsonObject:
     """Percentiles do not add up, so they are read off the summed histogram."""
     parts = [part for part in parts if part["count"]] or parts[:1]
     if len(parts) == 1:
@@ -63,11 +61,17 @@ def latency(parts: list[Stats]) -> Stats:
     return summed
 
 
-def _summed(values: list[Any]) -> Any:
-    values = [value for value in values if value is not None] or [None]
-    if all(isinstance(value, dict) for value in values):
-        keys = dict.fromkeys(key for value in values for key in value)
-        return {key: _summed([value.get(key) for value in values]) for key in keys}
-    if all(type(value) in (int, float) for value in values):
-        return sum(values)
-    return next((value for value in values if value != "ok"), "ok")  # any replica's trouble is the stage's
+def _summed(parts: list[JsonObject]) -> JsonObject:
+    """Adds up the numbers under each key, at any depth. Of other values, any replica's trouble wins."""
+    summed: JsonObject = {}
+    for key in dict.fromkeys(key for part in parts for key in part):
+        values = [part[key] for part in parts if part.get(key) is not None]
+        if not values:
+            summed[key] = None
+        elif all(isinstance(value, dict) for value in values):
+            summed[key] = _summed(values)
+        elif all(type(value) in (int, float) for value in values):
+            summed[key] = sum(values)
+        else:
+            summed[key] = next((value for value in values if value != "ok"), "ok")
+    return summed

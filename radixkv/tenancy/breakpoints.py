@@ -4,7 +4,8 @@ Anything else that is wrong with the request is skipped here, and left for its r
 """
 
 from dataclasses import dataclass, field
-from typing import Any
+
+from radixkv.config.json_types import JsonObject
 
 MOST_BREAKPOINTS = 4
 SHORT_S, LONG_S = 300, 3600
@@ -20,13 +21,13 @@ class Outline:
     A block is text that a template copies, or else a structure that it lays out in its own way.
     """
 
-    blocks: list[Any] = field(default_factory=list)
+    blocks: list[str | list[object] | JsonObject] = field(default_factory=list)
     tools: int = 0
     head: int = 0  # tools and system blocks
     marks: dict[int, int] = field(default_factory=dict)  # seconds to live, by index of block
 
 
-def outline(body: dict[str, Any]) -> Outline:
+def outline(body: JsonObject) -> Outline:
     """Raises ValueError, which names the field."""
     found = Outline()
     for index, tool in _objects(body.get("tools")):
@@ -59,7 +60,7 @@ def outline(body: dict[str, Any]) -> Outline:
     return found
 
 
-def _objects(value: object) -> list[tuple[int, dict[str, Any]]]:
+def _objects(value: object) -> list[tuple[int, JsonObject]]:
     return [item for item in enumerate(value) if isinstance(item[1], dict)] if isinstance(value, list) else []
 
 
@@ -83,7 +84,7 @@ def _content(found: Outline, content: object, *place: object) -> None:
         _mark(found, block, *place, index)
 
 
-def _mark(found: Outline, owner: dict[str, Any], *place: object) -> None:
+def _mark(found: Outline, owner: JsonObject, *place: object) -> None:
     """Puts the owner's breakpoint, if it has one, after the latest block."""
     control = owner.get("cache_control")
     if control is None:

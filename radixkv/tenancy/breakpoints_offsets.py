@@ -8,11 +8,11 @@ any template or encoder, and cannot change the prompt. A doubt ends a block earl
 from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 import orjson
 
+from radixkv.config.json_types import JsonObject
 from radixkv.core.billing_line import drop_billing_line
 from radixkv.tenancy.breakpoints import Outline
 
@@ -44,8 +44,9 @@ class Offsets:
 
 def _ends(request: Outline, prompt: bytes, wanted: Sequence[int]) -> list[int]:
     blocks, last_tool = request.blocks, request.tools - 1
+    tools = [block for block in blocks[: request.tools] if isinstance(block, dict)]
     ends = {
-        index: _tool_end(blocks[: index + 1], prompt)
+        index: _tool_end(tools[: index + 1], prompt)
         for index in {*wanted, last_tool}
         if 0 <= index <= last_tool
     }
@@ -63,7 +64,7 @@ def _ends(request: Outline, prompt: bytes, wanted: Sequence[int]) -> list[int]:
     return [ends[index] for index in wanted]
 
 
-def _tool_end(tools: list[dict[str, Any]], prompt: bytes) -> int:
+def _tool_end(tools: list[JsonObject], prompt: bytes) -> int:
     """Of the last of `tools`, or 0 if the template left it out.
 
     Its description finds it better than its name, which the system prompt and the calls may mention too.

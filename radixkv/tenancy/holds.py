@@ -2,6 +2,7 @@
 
 A prefix is given as its path: one id for each block, which depends on every token up to the block's end.
 Prefixes overlap, above all the turns of one conversation, so limits count each block once.
+In a model that needs resume points, each distinct end of a hold also keeps one of those.
 """
 
 import heapq
@@ -42,7 +43,7 @@ class Hold:
 
     @property
     def readable(self) -> bool:
-        """A breakpoint is paid for by the request that computes it, and gives no discount until then."""
+        """Whether it gives a discount. A breakpoint does only once a request has computed it, and paid."""
         return self.kind != "breakpoint" or self.block_id is not None
 
 
@@ -59,6 +60,15 @@ class Room(NamedTuple):
     pins: int
     quotas: Mapping[str, int] = {}
     reserved: Mapping[str, int] = {}
+    point_blocks: int = 0  # what a resume point counts for; 0 if the model needs none
+    # In memory, resume points have a pool of their own and take none of `capacity`: its size, and pins' part.
+    points: int | None = None
+    pin_points: int = 0
+
+    @property
+    def blocks_per_point(self) -> int:
+        """How much of `capacity` a resume point takes."""
+        return self.point_blocks if self.points is None else 0
 
 
 class _Paths:
@@ -67,11 +77,14 @@ class _Paths:
     def __init__(self) -> None:
         self.parents: dict[int, int | None] = {}  # a parent always precedes its children
         self._users: dict[int, int] = {}  # a block's children, and the paths that end at it
+        self.ends: Counter[int] = Counter()
 
     def missing(self, path: Path) -> int:
         return len(path) - bisect_left(path, True, key=lambda block: block not in self.parents)
 
     def add(self, path: Path) -> int:
+        """Returns how many blocks are new."""
+        self.ends[path[-1]] += 1
         known = len(path) - self.missing(path)
         joint = path[known - 1] if known else None
         if joint is not None:
@@ -80,8 +93,13 @@ class _Paths:
         self._users.update(dict.fromkeys(path[known:], 1))
         return len(path) - known
 
-    def remove(self, block: int | None) -> int:
+    def remove(self, end: int) -> int:
+        """Removes a path by its last block, and returns how many blocks have gone."""
+        self.ends[end] -= 1
+        if not self.ends[end]:
+            del self.ends[end]
         before = len(self.parents)
+        block: int | None = end
         while block is not None and self._users[block] == 1:
             del self._users[block]
             block = self.parents.pop(block)
@@ -97,7 +115,14 @@ class _Paths:
         return path[::-1]
 
 
+def _require_point(paths: _Paths, path: Path, most: int, limit: str) -> None:
+    if path[-1] not in paths.ends and len(paths.ends) >= most:
+        raise NoRoomError(f"it needs a resume point, but {limit} has room for {most:,} and none left")
+
+
 class HoldTable:
+    """Every hold, and the room that they take on each tier."""
+
     def __init__(self, rooms: Mapping[str, Room], block_tokens: int, ended: Callable[[Hold], None]) -> None:
         """`ended` is called for each hold that expires or is released."""
         self.rooms, self._block_tokens, self._ended = rooms, block_tokens, ended
@@ -114,16 +139,16 @@ class HoldTable:
         return any(block in paths.parents for paths in self._held.values())
 
     def held_blocks(self, tier: str) -> int:
-        return len(self._held[tier].parents)
+        return self._size(self._held[tier], tier)
 
     def pinned_blocks(self, tier: str) -> int:
-        return len(self._pinned[tier].parents)
+        return self._size(self._pinned[tier], tier)
 
     def path_of(self, hold: Hold) -> list[int]:
         return self._held[hold.owner.tiers[0]].path_to(hold.end)
 
     def add(self, hold: Hold, path: Path) -> None:
-        """Takes the place of any hold of that name. Raises NoRoomError, and then changes nothing."""
+        """Adds a hold, in place of any of that name. Raises NoRoomError, and then changes nothing."""
         old = self.by_name.get(hold.name)
         if old is not None:
             old_path = self.path_of(old)
@@ -164,8 +189,8 @@ class HoldTable:
             h for end in filter(self._by_end.__contains__, path) for h in self._by_end[end] if h.readable
         ]
         read = reached = found[-1].blocks if found else 0
-        # The longest of each sort keeps the blocks of the shorter ones. A memory-only request must not bring
-        # a hold on disk to the scheduler, nor the other way round.
+        # Only the longest hold of each sort is renewed, since it keeps the shorter ones' blocks too. A
+        # memory-only request must not carry a hold on disk to the scheduler, nor the other way round.
         longest = {
             (h.kind, h.renew_s, h.owner.tiers): h for h in found if h.owner.tiers[-1] == owner.tiers[-1]
         }
@@ -201,12 +226,17 @@ class HoldTable:
         if hold.kind == "breakpoint" and self.counts[space] >= MOST_HOLDS:
             raise NoRoomError(f"the limit of {MOST_HOLDS:,} holds is reached")
         for tier in hold.owner.tiers:
-            room, used, new = self.rooms[tier], self._used[tier], self._held[tier].missing(path)
+            room, used, held = self.rooms[tier], self._used[tier], self._held[tier]
             if hold.kind == "pin":
-                pinned = self._pinned[tier]
-                left = room.pins - len(pinned.parents)
-                self._require(pinned.missing(path), left, f"the budget for pins on {tier}")
-            self._require(new, room.quotas.get(space, room.capacity) - used[space], f"the quota on {tier}")
+                pinned, budget = self._pinned[tier], f"the budget for pins on {tier}"
+                self._require(self._growth(pinned, path, tier), room.pins - self.pinned_blocks(tier), budget)
+                if room.points is not None:
+                    _require_point(pinned, path, room.pin_points, budget)
+            if room.points is not None:
+                _require_point(held, path, int(room.points * MOST_HELD_SHARE), f"what can be held of {tier}")
+            if space in room.quotas:
+                charged = held.missing(path) + room.point_blocks * (path[-1] not in held.ends)
+                self._require(charged, room.quotas[space] - used[space], f"the quota on {tier}")
             total = self.held_blocks(tier)
             left = int(room.capacity * MOST_HELD_SHARE) - total
             if room.reserved:  # what others have reserved and not yet held is still theirs
@@ -214,7 +244,13 @@ class HoldTable:
                     max(0, size - used[name]) for name, size in room.reserved.items() if name != space
                 )
                 left = min(left, room.capacity - total - unused)
-            self._require(new, left, f"the part of {tier} that can be held")
+            self._require(self._growth(held, path, tier), left, f"the part of {tier} that can be held")
+
+    def _size(self, paths: _Paths, tier: str) -> int:
+        return len(paths.parents) + len(paths.ends) * self.rooms[tier].blocks_per_point
+
+    def _growth(self, paths: _Paths, path: Path, tier: str) -> int:
+        return paths.missing(path) + (path[-1] not in paths.ends) * self.rooms[tier].blocks_per_point
 
     def _require(self, needed: int, left: int, limit: str) -> None:
         if needed > max(left, 0):
@@ -229,7 +265,9 @@ class HoldTable:
         if hold.kind != "pin":
             heapq.heappush(self._due, (hold.until_s, hold.name))
         for tier in hold.owner.tiers:
-            self._used[tier][hold.owner.namespace] += self._held[tier].add(path)
+            held = self._held[tier]
+            point_blocks = self.rooms[tier].point_blocks * (hold.end not in held.ends)
+            self._used[tier][hold.owner.namespace] += held.add(path) + point_blocks
             if hold.kind == "pin":
                 self._pinned[tier].add(path)
 
@@ -240,6 +278,9 @@ class HoldTable:
             del self._by_end[hold.end]
         self.counts[hold.owner.namespace] -= 1
         for tier in hold.owner.tiers:
-            self._used[tier][hold.owner.namespace] -= self._held[tier].remove(hold.end)
+            held = self._held[tier]
+            blocks = held.remove(hold.end)
+            point_blocks = self.rooms[tier].point_blocks * (hold.end not in held.ends)
+            self._used[tier][hold.owner.namespace] -= blocks + point_blocks
             if hold.kind == "pin":
                 self._pinned[tier].remove(hold.end)

@@ -6,7 +6,7 @@ import sqlite3
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from radixkv.tenancy import database
 
@@ -40,7 +40,7 @@ class HoldsFile:
         self._path = path
         self._connection = self._connect() if path.exists() else None
         self._names: set[tuple[Table, str]] = set()
-        self._changes: deque[tuple[str, tuple[Any, ...]]] = deque()
+        self._changes: deque[tuple[str, tuple[object, ...]]] = deque()
         self._thread = ThreadPoolExecutor(1, "radixkv-holds")
         self.errors = 0
 

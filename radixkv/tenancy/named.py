@@ -3,11 +3,13 @@
 import math
 import re
 from datetime import UTC, datetime
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 import msgspec
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, JsonValue, model_validator
 from pydantic.alias_generators import to_camel
+
+from radixkv.config.json_types import JsonObject
 
 PREFIX = "cachedContents/"
 ROUTES = ("/v1/cachedContents", "/v1beta/cachedContents")
@@ -42,7 +44,7 @@ class _Function(_Resource):
     parameters: dict[str, JsonValue] | None = None
     parameters_json_schema: dict[str, JsonValue] | None = None
 
-    def declared(self) -> dict[str, Any]:
+    def declared(self) -> JsonObject:
         """With the keys that SGLang gives a tool of the Messages API, so that every API renders it alike."""
         schema = {"type": "object", **(self.parameters_json_schema or _json_schema(self.parameters or {}))}
         return {"name": self.name, "description": self.description, "parameters": schema, "strict": False}
@@ -91,7 +93,7 @@ class Creation(Expiry):
             item.message("assistant" if item.role == "model" else "user") for item in self.contents
         ]
 
-    def functions(self) -> list[dict[str, Any]]:
+    def functions(self) -> list[JsonObject]:
         return [function.declared() for tool in self.tools for function in tool.function_declarations]
 
 
@@ -103,7 +105,7 @@ class NamedCache(msgspec.Struct):
     model: str
     display_name: str
     messages: list[dict[str, str]]
-    functions: list[dict[str, Any]]
+    functions: list[JsonObject]
     size_bytes: int
     memory_only: bool
     created_s: float
@@ -112,7 +114,7 @@ class NamedCache(msgspec.Struct):
     metered_s: float  # storage is in the ledger up to this time
     tokens: int = 0
 
-    def resource(self) -> dict[str, Any]:
+    def resource(self) -> JsonObject:
         times_s = {"createTime": self.created_s, "updateTime": self.updated_s, "expireTime": self.expires_s}
         return {
             "name": self.name,
@@ -125,10 +127,10 @@ class NamedCache(msgspec.Struct):
             "usageMetadata": {"totalTokenCount": self.tokens},
         }
 
-    def chat_tools(self) -> list[dict[str, Any]]:
+    def chat_tools(self) -> list[JsonObject]:
         return [{"type": "function", "function": function} for function in self.functions]
 
-    def completed(self, body: dict[str, Any], api: str) -> dict[str, Any]:
+    def completed(self, body: JsonObject, api: str) -> JsonObject:
         """The request as if it had begun with this content. Raises ValueError."""
         turns_key = "input" if api == "responses" else "messages"
         turns, messages = body.get(turns_key), self.messages
@@ -174,9 +176,9 @@ class NamedCache(msgspec.Struct):
 _NAMING_KEYS = ("cached_content", "cachedContent")
 
 
-def name_in(body: dict[str, Any]) -> str | None:
+def name_in(body: JsonObject) -> str | None:
     """The cache that a request names. Raises ValueError."""
-    nested: Any = body
+    nested: object = body
     for key in ("extra_body", "google", "cached_content"):  # as in Gemini's OpenAI-compatible API
         nested = nested.get(key) if isinstance(nested, dict) else None
     for name in (*map(body.get, _NAMING_KEYS), nested):
@@ -187,15 +189,17 @@ def name_in(body: dict[str, Any]) -> str | None:
     return None
 
 
-def _json_schema(schema: Any) -> Any:
-    """Gemini's own schemas spell types in capitals, and its clients send keywords in snake case."""
-    if not isinstance(schema, dict):
-        return schema
+def _json_schema(schema: JsonObject) -> JsonObject:
+    """Rewrites one of Gemini's own schemas, with types in capitals and keywords in snake case."""
+
+    def inner(value: object) -> object:
+        return _json_schema(value) if isinstance(value, dict) else value
+
     result = {to_camel(key): value for key, value in schema.items() if to_camel(key) != "propertyOrdering"}
     if isinstance(result.get("type"), str):
         result["type"] = result["type"].lower()
     if isinstance(result.get("properties"), dict):
-        result["properties"] = {name: _json_schema(inner) for name, inner in result["properties"].items()}
+        result["properties"] = {name: inner(value) for name, value in result["properties"].items()}
     if isinstance(result.get("anyOf"), list):
-        result["anyOf"] = list(map(_json_schema, result["anyOf"]))
-    return result | ({"items": _json_schema(result["items"])} if "items" in result else {})
+        result["anyOf"] = list(map(inner, result["anyOf"]))
+    return result | ({"items": inner(result["items"])} if "items" in result else {})

@@ -1,9 +1,10 @@
 """Usage and errors, as each API spells them."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import orjson
 
+from radixkv.config.json_types import JsonObject
 from radixkv.tenancy.usage import Usage
 
 Api = Literal["openai", "anthropic", "responses", "gemini", "native"]
@@ -38,7 +39,7 @@ def api_of(path: str) -> Api:
     return "openai" if path.startswith(("/v1/", "/invocations")) else "native"
 
 
-def error(api: Api, status: int, message: str) -> dict[str, Any]:
+def error(api: Api, status: int, message: str) -> JsonObject:
     if api == "anthropic":
         kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
         return {"type": "error", "error": {"type": kind, "message": message}}
@@ -83,7 +84,7 @@ def events_with_usage(api: Api, usage: Usage, chunk: bytes) -> bytes:
     )
 
 
-def _fill(api: Api, usage: Usage, shown: dict[str, Any]) -> None:
+def _fill(api: Api, usage: Usage, shown: JsonObject) -> None:
     if api == "anthropic":
         shown["input_tokens"] = usage.uncached_tokens
         shown["cache_read_input_tokens"] = usage.read_tokens

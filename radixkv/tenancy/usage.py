@@ -71,13 +71,21 @@ def total(parts: Iterable[Usage]) -> Usage:
     return Usage(*map(sum, zip(*parts, strict=True)))
 
 
-def divide(prompt_tokens: int, cached_tokens: int, claim: Claimed | None, output_tokens: int) -> Usage:
-    """What was held counts as read even if it was recomputed, and what the engine reused is never a write."""
+def divide(
+    prompt_tokens: int, cached_tokens: int, claim: Claimed | None, output_tokens: int, promised: bool = True
+) -> Usage:
+    """Divides a prompt's tokens among the prices.
+
+    What the engine reused is read, and never written. What was held but computed again is read if that was
+    `promised`, and else plain input.
+    """
     held = long_end = short_end = 0
     if claim is not None:
         held = claim.read_tokens
         long_end = held + claim.written_1h_tokens
         short_end = long_end + claim.written_5m_tokens
-    read = min(max(cached_tokens, held), prompt_tokens)
-    long_end, short_end = (min(max(end, read), prompt_tokens) for end in (long_end, short_end))
-    return Usage(prompt_tokens - short_end, read, short_end - long_end, long_end - read, output_tokens)
+    start = min(max(cached_tokens, held), prompt_tokens)
+    read = start if promised else min(cached_tokens, prompt_tokens)
+    long_end, short_end = (min(max(end, start), prompt_tokens) for end in (long_end, short_end))
+    uncached = prompt_tokens - read - (short_end - start)
+    return Usage(uncached, read, short_end - long_end, long_end - start, output_tokens)

@@ -10,6 +10,7 @@ from google import genai
 
 from radixkv.harness import seeded
 from radixkv.tenancy import ledger
+from tests.live import anthropic_client
 from tests.prompts.chat_model import tokenizer, words
 from tests.prompts.clients import (
     BLOCK,
@@ -112,6 +113,22 @@ def test_breakpoints_are_written_once_then_read_as_a_conversation_grows(server):
     cache = gemini(server).caches.create(model="m", config={"contents": [fresh(100)]})
     named = chat(messages=[user("why")], **request, extra_body={"cached_content": cache.name})
     assert named.usage.prompt_tokens_details.cached_tokens >= cache.usage_metadata.total_token_count
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_request_for_no_tokens_only_warms_the_cache(server, stream):
+    system, messages = marked(fresh(100)), anthropic_client(server, "acme-key").messages
+    request = {"model": "m", "max_tokens": 0, "system": system, "messages": [user("a")]}
+    if stream:
+        with messages.stream(**request) as events:
+            answer = events.get_final_message()
+    else:
+        answer = messages.create(**request)
+    assert (answer.content, answer.stop_reason, answer.usage.output_tokens) == ([], "max_tokens", 0)
+    usage, tiers = message(server, system)
+    assert usage.cache_read_input_tokens == tiers["gpu"] >= answer.usage.cache_creation_input_tokens >= 96
+    with pytest.raises(anthropic.BadRequestError, match="max_tokens"):
+        message(server, system, max_tokens=-1)
 
 
 def test_held_prefixes_survive_a_flood_that_evicts_an_unheld_one(server):

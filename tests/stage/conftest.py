@@ -12,6 +12,7 @@ from aiohttp import web
 from yarl import URL
 
 from radixkv.core import keys, wire
+from radixkv.core.layout import KvLayout
 from radixkv.stage import hosts
 from radixkv.stage.router import Router
 
@@ -57,10 +58,13 @@ class Stub:
         if self._runner.server:
             self.run(self._runner.cleanup())
 
-    def hold(self, tokens, tier="gpu", key=None):
+    def hold(self, tokens, tier="gpu", key=None, point=False):
+        """Reports a prompt's blocks, and with `point` a resume point after the last."""
         root = self._root(wire.RootQuery((("authorization", f"Bearer {key}"),) if key else ()))
-        ids = keys.chain(root, array("q", tokens), 16)[:, 0]
-        self.changes.append(wire.Change(**{tier: ids.tobytes()}))
+        layout = KvLayout(16, (), lookahead_tokens=self.status.lookahead_tokens)
+        ids = keys.of_prompt(root, array("q", tokens), layout, len(tokens))[:, 0]
+        points = keys.point_ids(ids[-1:]).tobytes() if point else b""
+        self.changes.append(wire.Change(**{tier: ids.tobytes() + points}))
 
     async def answer(self, request):
         return web.json_response({"from": self.name})

@@ -13,6 +13,7 @@ from radixkv.cli import main, route
 from radixkv.cli.route import parse_host
 from radixkv.config import load
 from radixkv.core import wire
+from radixkv.core.layout import KvLayout
 from radixkv.stage import totals
 from radixkv.stage.proxy import Canary
 from radixkv.telemetry import Decision, Stats
@@ -77,7 +78,7 @@ def test_bad_arguments_are_refused_with_their_cause(arguments, cause, monkeypatc
 def test_the_manuals_commands_are_accepted(monkeypatch, tmp_path):
     served = []
     monkeypatch.setattr(route, "serve", lambda router, *_: served.append(router))
-    monkeypatch.setattr(route, "bytes_per_token", lambda *_: 46_080)
+    monkeypatch.setattr(route, "layout", lambda *_: KvLayout.plain(16, 46_080))
     monkeypatch.setattr(route, "ModelTokenizer", lambda _: None)
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.chdir(ROOT)

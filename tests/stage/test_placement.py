@@ -3,12 +3,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from radixkv.core.keys import point_ids
 from radixkv.core.placement import KeyedPrompt, Replica, place
 from radixkv.core.view import View
 from radixkv.core.wire import Change, Speeds
-from radixkv.shadow.trace import Trace
 from radixkv.stage import simulation
 from radixkv.traces import workloads
+from radixkv.traces.reader import Trace
 
 SPEEDS = Speeds(prefill_s=1e-3, host_s=1e-5, nvme_s=5e-4, remote_s=6e-4)
 
@@ -56,6 +57,13 @@ def test_what_a_peer_holds_is_within_reach_through_the_remote_tier_only_if_their
     assert (placed.replica, placed.held_tokens) == (stage[2], 1600)
 
 
+def test_the_second_request_of_an_idle_stage_finds_the_firsts_short_prefix():
+    stage = [replica(), replica()]
+    first = send(stage, blocks(8))
+    first.end(computed=True)
+    assert send(stage, blocks(8)).replica is first.replica
+
+
 def test_a_request_just_routed_draws_its_prefix_until_it_fails():
     stage = [replica(), replica()]
     first = send(stage, blocks(100))
@@ -73,6 +81,16 @@ def test_a_guess_does_not_outlive_the_replicas_word():
     stage[0].view.apply(Change(gpu=blocks(10).tobytes()))
     stage[0].view.apply(Change(gone=blocks(4, first=7).tobytes()))
     assert send(stage, blocks(10)).held_tokens == 6 * 16
+
+
+def test_a_prefix_counts_only_as_far_as_its_last_resume_point():
+    stage = [replica(gpu=100), replica(gpu=50, nvme=70)]
+    for each, point in zip(stage, (20, 60), strict=True):
+        each.view.needs_points = True
+        each.view.apply(Change(nvme=point_ids(blocks(1, first=point)).tobytes()))
+    assert [each.view.reach(blocks(100).tolist()) for each in stage] == [(20, 20, 20, 20), (50, 50, 60, 60)]
+    placed = send(stage, blocks(100))
+    assert (placed.replica, placed.held_tokens) == (stage[1], 60 * 16)
 
 
 def test_one_hot_prefix_spreads_over_the_stage():

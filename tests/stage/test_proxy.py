@@ -29,6 +29,11 @@ def chosen(reply):
     return reply.headers["x-radixkv-replica"]
 
 
+def tokens_to_compute(stub):
+    """What the router expected of the last request that it sent to this stub."""
+    return int(stub.seen[-1][0].headers[wire.TICKET_HEADER].split()[1])
+
+
 def answering(status=200, body=None):
     async def answer(request):
         return web.json_response(body, status=status)
@@ -166,6 +171,23 @@ def test_a_failure_before_the_first_byte_is_hidden(router, a, failure):
     a.answer = failure
     assert send(router).json() == {"from": "b"}
     assert len(a.seen) == 1
+
+
+def test_a_replicas_lookahead_and_resume_points_decide_what_it_holds(rig):
+    stubs = [rig.stub(name, keying=name, lookahead_tokens=1, needs_points=True) for name in "ab"]
+    stubs[0].hold(PROMPT)
+    stubs[1].hold(PROMPT[:513], point=True)
+    router = rig.router(*stubs)
+    assert chosen(send(router)) == "b"
+    assert tokens_to_compute(stubs[1]) == 512
+
+
+def test_prompts_with_different_images_do_not_look_alike(rig, a):
+    router, expected = rig.router(a), []
+    for image in ("one", "two", "one"):
+        send(router, image_data=[image])
+        expected.append(tokens_to_compute(a))
+    assert expected == [1024, 1024, 0]
 
 
 def test_a_failure_after_the_first_byte_is_neither_retried_nor_passed_off_as_an_end(router, a, b):

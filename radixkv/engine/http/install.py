@@ -1,25 +1,32 @@
 """Puts our layers and routes into SGLang's app.
 
-From the outside in: the gate, SGLang's own layers with its check of keys, exchanges, the prompt cache,
-holdings, answers, and the route.
+From the outside in: the gate, SGLang's own layers with its check of keys, the request's context, the
+check of flushes, the prompt cache, the load, the semantic cache, and the route.
 """
 
+import sqlite3
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Any
 
 from sglang.srt.entrypoints.http_server import app, get_global_state
+from sglang.srt.managers.io_struct import RpcReqInput
 from sglang.srt.managers.tokenizer_manager import ServerStatus
 from sglang.srt.runtime_context import get_serving
 from sglang.srt.utils import auth
+from starlette.routing import Route
 from starlette.types import ASGIApp, Scope
 
-from radixkv.config import runtime
-from radixkv.engine.http import replica
-from radixkv.server import prompt_cache, routes, semantic_cache, state
+from radixkv.config import roles, runtime
+from radixkv.core.commands import RPC_METHOD
+from radixkv.engine.http import dispatch, replica
+from radixkv.engine.http.prefixes import SglangPrefixes
+from radixkv.server import routes, semantic_cache
 from radixkv.server.access import level_of
+from radixkv.server.flush import FlushMiddleware
 from radixkv.server.gate import AuthGate
 from radixkv.server.middleware import ContextMiddleware
+from radixkv.server.prompt_cache.service import PromptCache
+from radixkv.server.state import ServerState
 
 # Only tenants make these the operator's.
 _FIGURES = ("/radixkv/stats", "/metrics")
@@ -27,21 +34,34 @@ _FIGURES = ("/radixkv/stats", "/metrics")
 
 def install() -> None:
     settings = runtime.settings()
-    state.current = state.ServerState(settings)
+    server = ServerState(settings, _send_command)
     their_routes = len(app.router.routes)
-    app.router.routes += routes.for_mode(settings.kv_cache.mode)
+    app.router.routes += routes.of(server)
     their_layers, app.user_middleware = app.user_middleware, []
-    app.add_middleware(ContextMiddleware, state.current)
-    for part in (prompt_cache, replica, semantic_cache):
-        part.install(app, settings)
+    app.add_middleware(ContextMiddleware, server)
+    if settings.kv_cache.mode == "prod":
+        app.add_middleware(FlushMiddleware, server.channel)
+    try:
+        prompt_cache = PromptCache(app, server, SglangPrefixes(app.state, roles.role(settings)))
+    except (OSError, sqlite3.Error) as error:
+        raise runtime.refusal(f"state: cannot read holds.sqlite in {settings.state}: {error}") from error
+    dispatch.current = dispatch.Dispatcher(server, prompt_cache)
+    replica.install(app, server)
+    semantic_cache.install(app, server)
     app.user_middleware = their_layers + app.user_middleware[::-1]  # each was added in front of the last
     for route in app.router.routes[their_routes:]:
+        assert isinstance(route, Route)
         _tell_sglang(route)
-    _wrap()
+    _wrap(server)
 
 
-def _tell_sglang(route: Any) -> None:
-    """Our admin routes follow SGLang's rule for `/flush_cache`: its admin key, or else its API key."""
+def _send_command(command: str, serial: int) -> None:
+    message = RpcReqInput(method=RPC_METHOD, parameters={"command": command, "serial": serial})
+    get_global_state().tokenizer_manager._dispatch_to_scheduler(message)
+
+
+def _tell_sglang(route: Route) -> None:
+    """Makes SGLang guard an admin route of ours like `/flush_cache`: by its admin key, or its API key."""
     if level_of(route) != "admin" or route.path in _FIGURES:
         return
     if hasattr(auth, "AUTH_LEVELS"):  # 1.0 keeps a table; 0.5 marks the function
@@ -50,9 +70,9 @@ def _tell_sglang(route: Any) -> None:
         auth.auth_level(auth.AuthLevel.ADMIN_OPTIONAL)(getattr(route.endpoint, "__func__", route.endpoint))
 
 
-def _wrap() -> None:
-    """SGLang adds layers until it serves, so the gate goes round the stack only as that is built."""
-    server, build, lifespan = state.current, app.build_middleware_stack, app.router.lifespan_context
+def _wrap(server: ServerState) -> None:
+    """Adds the gate and ties the state to the app's life. The gate waits for SGLang's last layer."""
+    build, lifespan = app.build_middleware_stack, app.router.lifespan_context
 
     def gated() -> ASGIApp:
         keys = (get_serving().api_key, get_serving().admin_api_key)
@@ -60,7 +80,7 @@ def _wrap() -> None:
         return server.gate.around(build())
 
     @asynccontextmanager
-    async def living(started: Any) -> AsyncIterator[Any]:
+    async def living(started: ASGIApp) -> AsyncIterator[object]:
         manager = get_global_state().tokenizer_manager
         if server.settings.tenants and not manager.is_generation:
             raise runtime.refusal("tenants: an embedding model's requests cannot be kept apart")

@@ -2,40 +2,29 @@
 
 import hmac
 from array import array
-from collections import Counter
-from dataclasses import dataclass, field
-from typing import Any
 
+from fastapi import FastAPI
 from sglang.srt.disaggregation.utils import FAKE_BOOTSTRAP_HOST
+from sglang.srt.managers.io_struct import GenerateReqInput, TokenizedGenerateReqInput
 from starlette.datastructures import Headers
 from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from radixkv.config import Settings, roles
-from radixkv.core import messages
 from radixkv.core.keys import digest
-from radixkv.server import context, state
+from radixkv.engine.http import dispatch
+from radixkv.server import context
+from radixkv.server.context import PairingState
 from radixkv.server.errors import refusal
-
-
-@dataclass
-class _Client:
-    """An exchange has one unless it is the server's own work: a health check, or a pin."""
-
-    pair: roles.Pair | None
-    sent: Counter[bytes] = field(default_factory=Counter)
+from radixkv.server.identity import EngineIdentity
 
 
 class Pairing:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, identity: EngineIdentity) -> None:
         self._role = roles.role(settings)
         self._prod = settings.kv_cache.mode == "prod"
         self._admin_key = str(settings.sglang.get("admin-api-key") or "")
-        self._identity = b""
-
-    def on_event(self, event: messages.Event) -> None:
-        if isinstance(event, messages.Identified):
-            self._identity = event.identity
+        self._identity = identity
 
     def layer(self, app: ASGIApp) -> ASGIApp:
         async def read_headers(scope: Scope, receive: Receive, send: Send) -> None:
@@ -44,7 +33,7 @@ class Pairing:
                 headers = Headers(scope=scope)
                 given, key = headers.get(roles.PAIR_HEADER), headers.get(roles.KEY_HEADER, "")
                 try:
-                    owner.extras[__name__] = _Client(None if given is None else roles.read_pair(given))
+                    owner.pairing = PairingState(None if given is None else roles.read_pair(given))
                 except ValueError as error:
                     answer = refusal(scope, 400, str(error))
                 if (
@@ -57,8 +46,8 @@ class Pairing:
 
         return read_headers
 
-    def check(self, obj: Any, prompt_tokens: int) -> None:
-        """Raises ValueError, which SGLang answers with a 400."""
+    def check(self, obj: GenerateReqInput, prompt_tokens: int) -> None:
+        """Raises ValueError, which SGLang answers with a 400, if this replica cannot serve the request."""
         client = _client(obj)
         if client is None:
             return
@@ -71,11 +60,12 @@ class Pairing:
             raise ValueError("a decode replica returns no logprobs for the prompt")
 
     def gives_rooms(self) -> bool:
-        """Outside prod, a room that the body names is left to SGLang."""
+        """Whether we choose the current request's room. Outside prod, one that its body names stays."""
         client = _client(None)
         return self._prod or (client is not None and client.pair is not None)
 
-    def stamp(self, request: Any) -> None:
+    def assign(self, request: TokenizedGenerateReqInput) -> None:
+        """Names the request's partner, and the room in which the two meet."""
         client = _client(request)
         pair = None if client is None else _pair(client, request)
         if client is None or pair is None:
@@ -87,25 +77,27 @@ class Pairing:
             request.bootstrap_host, request.bootstrap_port = pair.prefill_host, pair.bootstrap_port
             request.bootstrap_room = self._room(client, pair, request)
 
-    def _room(self, client: _Client, pair: roles.Pair, request: Any) -> int:
-        """The decode replica caches what it is sent. So two requests meet only if they have the same
-        weights, namespace and tokens."""
+    def _room(self, client: PairingState, pair: roles.Pair, request: TokenizedGenerateReqInput) -> int:
+        """A room that two requests share only if they have the same weights, namespace and tokens.
+
+        That matters because the decode replica caches whatever it is sent.
+        """
         owner, tokens = context.current.get(), array("q", request.input_ids or ()).tobytes()
-        prompt = digest(pair.nonce, self._identity, owner.namespace if owner else "", tokens)
+        prompt = digest(pair.nonce, self._identity.model, owner.namespace if owner else "", tokens)
         client.sent[prompt] += 1  # samples, and a batch, may repeat a prompt
         return int.from_bytes(digest(prompt, str(client.sent[prompt]))[:8], "little") >> 1
 
 
-def _client(request: Any) -> _Client | None:
+def _client(request: object) -> PairingState | None:
     owner = context.current.get()
     if owner is None:
         return None
     is_warm_up = owner.tenant is None and getattr(request, "bootstrap_host", None) == FAKE_BOOTSTRAP_HOST
-    return None if is_warm_up else owner.extras.get(__name__)
+    return None if is_warm_up else owner.pairing
 
 
-def _pair(client: _Client, request: Any) -> roles.Pair | None:
-    """SGLang's own routers name the partner in the body. A tenant may not."""
+def _pair(client: PairingState, request: GenerateReqInput | TokenizedGenerateReqInput) -> roles.Pair | None:
+    """The request's partner. SGLang's own routers name it in the body, which a tenant may not do."""
     owner, room = context.current.get(), getattr(request, "bootstrap_room", None)
     if client.pair is not None or owner is None or owner.tenant is not None:
         return client.pair
@@ -117,8 +109,7 @@ def _pair(client: _Client, request: Any) -> roles.Pair | None:
 current: Pairing
 
 
-def install(app: Any, settings: Settings) -> None:
+def install(app: FastAPI, settings: Settings) -> None:
     global current
-    current = Pairing(settings)
-    state.current.on_event(current.on_event)
+    current = Pairing(settings, dispatch.current.server.identity)
     app.user_middleware.append(Middleware(current.layer))

@@ -8,20 +8,23 @@ import tempfile
 import time
 from collections.abc import AsyncIterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 from fastapi import Body, FastAPI, HTTPException, Request
 from fastapi.responses import Response, StreamingResponse
 from pydantic import StrictBool
+from sglang.srt.entrypoints.http_server import get_global_state
 from sglang.srt.entrypoints.openai.protocol import Tool
+from sglang.srt.managers.tokenizer_manager import TokenizerManager
 from starlette.datastructures import Headers
 
-from radixkv.config import Settings, roles
-from radixkv.core import commands, keys, messages, wire
+from radixkv.config import roles
+from radixkv.config.json_types import JsonObject
+from radixkv.core import keys, wire
 from radixkv.engine.scheduler import identity
-from radixkv.server import state
-from radixkv.server.load import Load, LoadMiddleware
+from radixkv.server.load import LoadMiddleware
+from radixkv.server.state import ServerState
 from radixkv.tenancy.isolation import extra_key_for
 
 _BLANK_TOOL = Tool(function={"name": ""}).model_dump()
@@ -29,142 +32,113 @@ _BEAT_S = 0.05
 _MOST_UNSENT_BYTES = 256 << 20  # a router this far behind is cut off, and starts again
 
 
-def _manager() -> Any:
-    from sglang.srt.entrypoints.http_server import get_global_state
-
+def _manager() -> TokenizerManager:
     return get_global_state().tokenizer_manager
 
 
-class _Watcher:
+class _Outbox:
+    """The frames that one router has yet to be sent."""
+
     def __init__(self) -> None:
         self.unsent = bytearray()
         self.cut_off = False
 
+    def put(self, message: wire.Status | wire.Change) -> None:
+        self.cut_off |= len(self.unsent) > _MOST_UNSENT_BYTES
+        if not self.cut_off:
+            self.unsent += wire.frame(message)
 
-class _Replica:
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self._prod = settings.kv_cache.mode == "prod"
+
+class _ReplicaRoutes:
+    def __init__(self, server: ServerState) -> None:
+        self._server, self._settings = server, server.settings
+        self._prod = server.settings.kv_cache.mode == "prod"
         # In `off` and `stock` no scheduler reports, so there the model is known only by its name.
-        self._release = identity.release(settings.model, settings.kv_cache)
-        self.load = Load()
-        self._identified: messages.Identified | None = None
-        self._watchers: set[_Watcher] = set()
-        self._next_serial: int | None = None  # None while a complete report is awaited
+        self._release = identity.release(server.settings.model, server.settings.kv_cache)
         self._draining = False
 
-    def receive(self, event: messages.Event) -> None:
-        if isinstance(event, messages.Started):
-            self._release = event.release
-            state.current.stats.set_engine({"release": event.release, "role": roles.role(self._settings)})
-        elif isinstance(event, messages.Identified):
-            self._identified = event
-        elif isinstance(event, messages.Residency) and self._watchers:
-            if event.complete or event.serial == self._next_serial:
-                self._next_serial = event.serial + 1
-                self._pass_on(event)
-            elif self._next_serial is not None:
-                self._watch()
-
-    async def holdings(self) -> Response:
+    async def residency(self) -> Response:
         if _manager().gracefully_exit:
             raise HTTPException(503, "the server is shutting down")
         return StreamingResponse(self._frames(), media_type="application/octet-stream")
 
-    async def root(self, request: Request) -> Any:
+    async def root(self, request: Request) -> JsonObject:
+        """Answers with the root key of a client's request, or with none if the client would be refused."""
         try:
-            scope = msgspec.json.decode(await request.body(), type=wire.RootQuery)
-            headers = Headers(raw=[(name.encode(), value.encode("latin-1")) for name, value in scope.keys])
+            query = msgspec.json.decode(await request.body(), type=wire.RootQuery)
+            headers = Headers(raw=[(name.encode(), value.encode("latin-1")) for name, value in query.keys])
         except ValueError as error:
             raise HTTPException(400, str(error)) from None
-        caller = state.current.gate.caller(headers)
-        if self._identified is None or caller is None:
+        caller, known = self._server.gate.caller(headers), self._server.identity
+        if not known.model or caller is None:
             return {"root": None}
-        extra_key = extra_key_for(caller.namespace, scope.extra_key)
-        root = keys.root(self._identified.identity, extra_key, scope.cache_salt or None, self._adapter(scope))
-        return {"root": root.hex()}
+        extra_key = extra_key_for(caller.namespace, query.extra_key)
+        return {"root": known.root(extra_key, query.cache_salt, _lora_id(query)).hex()}
 
     async def tokenizer(self) -> Response:
-        """Its files, with the chat template in use, so that a router needs no copy of the model."""
+        """Answers with its files and the chat template, so that a router needs no copy of the model."""
         files = await asyncio.to_thread(_saved, _manager().tokenizer)
         return Response(msgspec.msgpack.encode(files), media_type="application/msgpack")
 
-    async def stats(self) -> Any:
-        """`/radixkv/stats` may want the API key, which a router does not have."""
-        if self._settings.kv_cache.mode in ("shadow", "prod"):
-            await state.current.refresh()
-        return state.current.stats.snapshot()
+    async def stats(self) -> JsonObject:
+        """Answers as `/radixkv/stats`, which may want the API key that a router does not have."""
+        await self._server.refresh()
+        return self._server.stats.snapshot()
 
-    async def drain(self, draining: Annotated[StrictBool, Body(embed=True)]) -> Any:
+    async def drain(self, draining: Annotated[StrictBool, Body(embed=True)]) -> JsonObject:
         self._draining = draining
-        return {"draining": draining, "requests": len(self.load.open) - 1}  # less this one
-
-    def _watch(self) -> None:
-        self._next_serial = None
-        state.current.channel.tell(commands.Watch(bool(self._watchers)))
-
-    def _pass_on(self, event: messages.Residency) -> None:
-        frame = wire.frame(wire.Change(*(getattr(event, name) for name in wire.Change.__struct_fields__)))
-        for watcher in self._watchers:
-            watcher.cut_off |= len(watcher.unsent) > _MOST_UNSENT_BYTES
-            if not watcher.cut_off:
-                watcher.unsent += frame
+        return {"draining": draining, "requests": len(self._server.load.open) - 1}  # less this one
 
     async def _frames(self) -> AsyncIterator[bytes]:
-        watcher = _Watcher()
-        self._watchers.add(watcher)
+        outbox, server = _Outbox(), self._server
         try:
             if self._prod:
-                self._watch()
+                server.residency.subscribe(outbox.put)
             sent, sent_at_s = None, 0.0
             # SGLang 1.0 does not exit while a connection is open.
-            while not watcher.cut_off and (self.load.open or not _manager().gracefully_exit):
+            while not outbox.cut_off and (server.load.open or not _manager().gracefully_exit):
                 status = self._status()
                 if status != sent or time.monotonic() - sent_at_s > wire.HEARTBEAT_S:
                     sent, sent_at_s = status, time.monotonic()
-                    watcher.unsent += wire.frame(status)
-                if watcher.unsent:
-                    frames, watcher.unsent = watcher.unsent, bytearray()
+                    outbox.put(status)
+                if outbox.unsent:
+                    frames, outbox.unsent = outbox.unsent, bytearray()
                     yield bytes(frames)
                 await asyncio.sleep(_BEAT_S)
         finally:
-            self._watchers.discard(watcher)
-            if self._prod and not self._watchers and not _manager().gracefully_exit:
-                self._watch()
+            if self._prod and not _manager().gracefully_exit:
+                server.residency.unsubscribe(outbox.put)
 
     def _status(self) -> wire.Status:
-        manager, cache, known = _manager(), self._settings.kv_cache, self._identified
+        manager, server, cache = _manager(), self._server, self._settings.kv_cache
         leaving = self._draining or manager.gracefully_exit
         return wire.Status(
             state="draining" if leaving else "ready" if manager.is_ready() else "starting",
             model=manager.served_model_name,
-            release=self._release,
-            keying=keys.digest(known.identity, *known.adapters).hex() if known else "",
-            block_tokens=state.current.engine.layout.block_tokens
-            if state.current.engine
-            else cache.block_size,
+            release=server.engine.release if server.engine else self._release,
+            keying=server.identity.keying,
+            block_tokens=server.layout.block_tokens,
+            lookahead_tokens=server.layout.lookahead_tokens,
+            needs_points=bool(server.layout.point_bytes),
             drops_billing_line=self._prod and not cache.keep_billing_header,
             blank_tool=_BLANK_TOOL,
-            identity=keys.digest(known.identity).hex() if known else "",
-            remote="remote" in cache.tiers and cache.share == "stage",
-            speeds=self.load.speeds(),
-            requests=self.load.requests(),
+            identity=keys.digest(server.identity.model).hex() if server.identity.model else "",
+            remote=server.shares_remote,
+            speeds=server.load.speeds(),
+            requests=server.load.requests(),
             **roles.describe(self._settings),
         )
 
-    def _adapter(self, scope: wire.RootQuery) -> bytes | None:
-        """As SGLang reads them: `model: BASE:ADAPTER` comes before `lora_path`."""
-        manager, model = _manager(), scope.model or ""
-        name = model.removeprefix(manager.served_model_name).partition(":")[2].strip() or scope.lora_path
-        if not name:
-            return None
-        assert self._identified is not None
-        reference = manager.lora_registry.get_all_adapters().get(name)
-        # An adapter has no digest until its first request, and no blocks in memory either.
-        return self._identified.adapters.get(reference.lora_id if reference else "", name.encode())
+
+def _lora_id(query: wire.RootQuery) -> str | None:
+    """The adapter that a request names. As in SGLang, `model: BASE:ADAPTER` comes before `lora_path`."""
+    manager, model = _manager(), query.model or ""
+    name = model.removeprefix(manager.served_model_name).partition(":")[2].strip() or query.lora_path
+    reference = manager.lora_registry.get_all_adapters().get(name) if name else None
+    return reference.lora_id if reference else name
 
 
-def _saved(tokenizer: Any) -> dict[str, bytes]:
+def _saved(tokenizer: object) -> dict[str, bytes]:
     if not hasattr(tokenizer, "save_pretrained"):
         return {}
     with tempfile.TemporaryDirectory() as folder:
@@ -172,13 +146,11 @@ def _saved(tokenizer: Any) -> dict[str, bytes]:
         return {file.name: file.read_bytes() for file in Path(folder).iterdir() if file.is_file()}
 
 
-def install(app: FastAPI, settings: Settings) -> None:
-    replica = _Replica(settings)
-    state.current.on_event(replica.receive)
-    state.current.on_event(replica.load.measure)
-    app.add_middleware(LoadMiddleware, load=replica.load)
-    app.add_api_route(wire.RESIDENCY_ROUTE, replica.holdings)
-    app.add_api_route(wire.STATS_ROUTE, replica.stats)
-    app.add_api_route(wire.TOKENIZER_ROUTE, replica.tokenizer)
-    app.add_api_route(wire.ROOT_ROUTE, replica.root, methods=["POST"])
-    app.add_api_route("/radixkv/drain", replica.drain, methods=["POST"])
+def install(app: FastAPI, server: ServerState) -> None:
+    routes = _ReplicaRoutes(server)
+    app.add_middleware(LoadMiddleware, load=server.load)
+    app.add_api_route(wire.RESIDENCY_ROUTE, routes.residency)
+    app.add_api_route(wire.STATS_ROUTE, routes.stats, response_model=None)
+    app.add_api_route(wire.TOKENIZER_ROUTE, routes.tokenizer)
+    app.add_api_route(wire.ROOT_ROUTE, routes.root, methods=["POST"])
+    app.add_api_route("/radixkv/drain", routes.drain, methods=["POST"])

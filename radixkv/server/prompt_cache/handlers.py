@@ -1,39 +1,36 @@
 """What the routes of this package share: reading a body, and turning a failure into a refusal."""
 
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 from starlette.requests import Request
 
+from radixkv.config.json_types import JsonObject
 from radixkv.server import context
-from radixkv.server.errors import refusal
+from radixkv.server.errors import RefusedError, refusal
 from radixkv.tenancy.holds_file import NotSavedError
+
+Handler = Callable[[Request], Awaitable[JsonObject]]
 
 _Model = TypeVar("_Model", bound=BaseModel)
 
 
-class RefusedError(Exception):
-    def __init__(self, status: int, message: str) -> None:
-        super().__init__(message)
-        self.status = status
-
-
 def caller() -> context.RequestContext:
     opened = context.current.get()
-    assert opened is not None, "only open routes have no exchange"
+    assert opened is not None, "only open routes have no context"
     return opened
 
 
 def body_as(model: type[_Model]) -> _Model:
-    """Raises ValueError."""
+    """Reads the current request's body. Raises ValueError."""
     if (body := caller().body) is None:
         raise ValueError("the body must be a JSON object")
     return model.model_validate(body)
 
 
 def explained(error: ValueError) -> str:
-    """Pydantic's own text would quote the prompt."""
+    """Words an error for the client. Pydantic's own text would quote the prompt."""
     if not isinstance(error, ValidationError):
         return str(error)
     first = error.errors(include_input=False)[0]
@@ -42,8 +39,8 @@ def explained(error: ValueError) -> str:
     return f"{place}{': ' if place else ''}{cause.removeprefix('Value error, ')}"
 
 
-def route(handler: Callable[[Request], Awaitable[Any]]) -> Callable[[Request], Awaitable[Any]]:
-    async def endpoint(request: Request) -> Any:
+def route(handler: Handler) -> Callable[[Request], Awaitable[object]]:
+    async def endpoint(request: Request) -> object:
         try:
             return await handler(request)
         except ValueError as error:

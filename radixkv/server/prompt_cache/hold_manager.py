@@ -5,16 +5,19 @@ from array import array
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
 from radixkv.config import Settings, Size
+from radixkv.config.json_types import JsonObject
 from radixkv.config.pins import MOST_HELD_SHARE
 from radixkv.config.tenants import LOCAL_TIERS
 from radixkv.core import commands, keys, messages
+from radixkv.core.layout import KvLayout
 from radixkv.core.request import HoldRequest
 from radixkv.server.context import RequestContext
+from radixkv.server.port import TokenizedPrompt
 from radixkv.tenancy.breakpoints import LONG_S, SHORT_S
 from radixkv.tenancy.holds import Hold, HoldTable, NoRoomError, Owner, Room
 from radixkv.tenancy.holds_file import HoldsFile
@@ -25,10 +28,32 @@ _FIRST_BLOCKS = 8
 
 
 class Claim(NamedTuple):
+    """The holds that a request carries to the scheduler, and the tokens that they make read or written."""
+
     holds: list[HoldRequest]
     read_tokens: int = 0
     written_5m_tokens: int = 0
     written_1h_tokens: int = 0
+
+
+class HeldPrefix(NamedTuple):
+    """The part of a prefix that can be held, and the prompt that makes the engine cache it."""
+
+    blocks: int
+    prompt: array
+
+    @classmethod
+    def of(cls, tokens: array, layout: KvLayout) -> "HeldPrefix":
+        """Raises ValueError if the prefix is too short."""
+        blocks = layout.resumable_blocks(layout.blocks_in(len(tokens)))
+        if not blocks:
+            least = max(layout.point_grid_tokens, layout.block_tokens)
+            unit = f"one block of {least}" if least == layout.block_tokens else f"{least}, for this model"
+            ahead = ", and one token more" if layout.lookahead_tokens else ""
+            raise ValueError(f"the prefix has {len(tokens)} tokens; the least is {unit}{ahead}")
+        prompt = tokens[: blocks * layout.block_tokens + layout.lookahead_tokens]
+        # The engine takes a resume point only where the prompt goes on. Any token will do for that.
+        return cls(blocks, prompt + prompt[-1:] if layout.point_bytes else prompt)
 
 
 @dataclass(slots=True)
@@ -48,31 +73,27 @@ class _Saved(msgspec.Struct):
 
 
 class HoldManager:
-    """Paths are hashed apart from the scheduler's keys, which depend on weights that only it has seen."""
+    """Makes, renews, saves and ends holds.
+
+    It hashes paths from a root of its own, since the scheduler's keys depend on the weights.
+    """
 
     def __init__(self, settings: Settings, file: HoldsFile, tell: Callable[[commands.Command], None]) -> None:
         self._settings, self._file, self._tell = settings, file, tell
-        self.block_tokens = settings.kv_cache.block_size
+        self.layout = KvLayout.plain(settings.kv_cache.block_size, 0)  # until `start`
         self.holds = HoldTable({}, self.block_tokens, self._ended)
         self._saved = file.load("hold")
         self._waiting: dict[str, _Waiting] = {}  # by scheduler request id
         self._carried: Counter[Hold] = Counter()
 
-    def start(self, engine: messages.Started) -> None:
-        def blocks(sizes: dict[str, dict[str, Size]], tier: str) -> dict[str, int]:
-            tokens = {
-                name: by[tier].tokens(engine.layout.token_bytes) for name, by in sizes.items() if tier in by
-            }
-            return {name: count // self.block_tokens for name, count in tokens.items()}
+    @property
+    def block_tokens(self) -> int:
+        return self.layout.block_tokens
 
-        self.block_tokens = engine.layout.block_tokens
-        quotas = {name: space.quota for name, space in self._settings.namespaces.items()}
-        reserved = {name: space.reserved for name, space in self._settings.namespaces.items()}
-        rooms = {}
-        for tier in filter(engine.capacities.get, LOCAL_TIERS):
-            capacity = engine.capacities[tier] // self.block_tokens
-            pins = int(capacity * self._settings.pins.budget)
-            rooms[tier] = Room(capacity, pins, blocks(quotas, tier), blocks(reserved, tier))
+    def start(self, engine: messages.Started) -> None:
+        """Takes the tiers' sizes from the engine, and brings back the saved holds."""
+        self.layout = engine.layout
+        rooms = {tier: self._room(engine, tier) for tier in filter(engine.capacities.get, LOCAL_TIERS)}
         self.holds = HoldTable(rooms, self.block_tokens, self._ended)
         while self._saved:
             name, until_s, data = self._saved.pop()
@@ -80,7 +101,7 @@ class HoldManager:
                 self._file.delete("hold", name)
 
     def owner(self, namespace: str, adapter: str | None, memory_only: bool, tier: str | None = None) -> Owner:
-        """With no `tier`, the lowest that the request may use."""
+        """A hold's owner, on `tier` and those below it. With no `tier`, on the lowest that it may use."""
         tiers = tuple(name for name in self.holds.rooms if name != "nvme" or not memory_only)
         return Owner(namespace, adapter, tiers[tiers.index(tier) if tier else -1 :])
 
@@ -88,43 +109,54 @@ class HoldManager:
         return keys.digest(self._settings.kv_cache.secret, extra_key or "", salt or None, adapter)
 
     def path(self, root: bytes, tokens: array, blocks: int, further: int = 0) -> list[int]:
-        """Of the first `blocks`, and of up to `further` in all while the prompt stays within some hold."""
-        size, path, step = self.block_tokens, list[int](), blocks or _FIRST_BLOCKS
-        while len(path) < max(blocks, further):
-            end = min(len(path) + step, max(blocks, further))
-            chain = keys.chain(root, tokens[len(path) * size : end * size], size)
-            path += chain[:, 0].tolist()
-            if path[-1] not in self.holds:
+        """The ids of the first `blocks`, and of up to `further` in all while they lie within a hold."""
+        chain, most, step = keys.NO_KEYS, max(blocks, further), blocks or _FIRST_BLOCKS
+        while len(chain) < most:
+            chain = keys.of_prompt(root, tokens, self.layout, min(len(chain) + step, most), chain)
+            if int(chain[-1, 0]) not in self.holds:
                 break
-            root, step = chain[-1].tobytes(), len(path)
-        return path
+            step = len(chain)
+        return chain[:, 0].tolist()
 
     def claim(
-        self, exchange: RequestContext, request: Any, adapter: str | None, marks: Sequence[tuple[int, int]]
+        self,
+        request: RequestContext,
+        prompt: TokenizedPrompt,
+        adapter: str | None,
+        marks: Sequence[tuple[int, int]],
     ) -> Claim:
-        """`marks` has each breakpoint's tokens and seconds to live."""
-        size = self.block_tokens
-        most = (len(request.input_ids) - 1) // size  # the last token is always computed
-        marks = [(min(tokens // size, most), ttl_s) for tokens, ttl_s in marks]
-        root = self.root(request.extra_key, request.cache_salt, adapter)
-        path = self.path(root, request.input_ids, max(marks, default=(0, 0))[0], most)
-        owner = self.owner(exchange.namespace, adapter, exchange.memory_only)
+        """Reads the holds on a prompt's path, and writes one at each (tokens, seconds) of `marks`."""
+        layout, size = self.layout, self.block_tokens
+        # The last token is always computed.
+        most = layout.blocks_in(min(len(prompt.input_ids) - 1, prompt.text_tokens))
+        marks = [(layout.resumable_blocks(min(layout.blocks_in(end), most)), ttl_s) for end, ttl_s in marks]
+        root = self.root(prompt.extra_key, prompt.cache_salt, adapter)
+        path = self.path(root, prompt.input_ids, max(marks, default=(0, 0))[0], most)
+        owner = self.owner(request.namespace, adapter, request.memory_only)
         holds, read, written = self.holds.claim(owner, path, marks, time.time())
-        carried = self.carry(exchange, request.rid, holds, path)
-        return Claim(carried, read * size, written.get(SHORT_S, 0) * size, written.get(LONG_S, 0) * size)
+        return Claim(
+            self.carry(request, prompt.rid, holds, path),
+            read * size,
+            written.get(SHORT_S, 0) * size,
+            written.get(LONG_S, 0) * size,
+        )
 
     def carry(
-        self, exchange: RequestContext, rid: str, holds: list[Hold], path: list[int]
+        self, request: RequestContext, rid: str, holds: list[Hold], path: list[int]
     ) -> list[HoldRequest]:
-        """What a request tells the scheduler. A hold that had to yield begins again with it."""
+        """Returns holds in the form in which a request carries them, and awaits that request's admission.
+
+        The scheduler may have dropped a hold under pressure, so each request that reads one sends it again.
+        """
         if holds:
             self._abandon(rid)  # a client may use an id again
-            self._waiting[rid] = _Waiting(exchange, holds, path, time.time())
+            self._waiting[rid] = _Waiting(request, holds, path, time.time())
             self._carried.update(holds)
         size = self.block_tokens
         return [HoldRequest(h.name, h.blocks * size, h.until_s, h.owner.tiers[0]) for h in holds]
 
     def admitted(self, event: messages.Admitted) -> None:
+        """Learns the scheduler's block id for each hold that the request carried, and saves those on NVMe."""
         if (waiting := self._waiting.get(event.rid)) is None:
             return
         ids = memoryview(event.ids).cast("Q")
@@ -165,7 +197,7 @@ class HoldManager:
             elif now_s - waiting.open_s > _LATE_EVENT_S:
                 self._abandon(rid)
 
-    def stats(self) -> dict[str, Any]:
+    def stats(self) -> JsonObject:
         holds, size = self.holds, self.block_tokens
         return {
             "holds": len(holds.by_name),
@@ -175,6 +207,24 @@ class HoldManager:
                 t: int(room.capacity * MOST_HELD_SHARE) * size for t, room in holds.rooms.items()
             },
         }
+
+    def _room(self, engine: messages.Started, tier: str) -> Room:
+        """One group's room. A hold follows the requests that read it, so all must fit in each group."""
+        layout, spaces, budget = engine.layout, self._settings.namespaces, self._settings.pins.budget
+
+        def blocks(size: Size) -> int:
+            return size.tokens(layout.token_bytes) // engine.groups // layout.block_tokens
+
+        capacity, points = engine.capacities[tier] // layout.block_tokens, engine.points.get(tier)
+        return Room(
+            capacity,
+            int(capacity * budget),
+            {name: blocks(space.quota[tier]) for name, space in spaces.items() if tier in space.quota},
+            {name: blocks(space.reserved[tier]) for name, space in spaces.items() if tier in space.reserved},
+            layout.point_blocks,
+            points if layout.point_bytes else None,
+            int((points or 0) * budget),
+        )
 
     def _restore(self, saved: _Saved, until_s: float) -> bool:
         if (
@@ -192,7 +242,7 @@ class HoldManager:
         return True
 
     def _abandon(self, rid: str) -> None:
-        """Nobody pays for a breakpoint whose request never ran."""
+        """Stops waiting for a request, and ends each breakpoint that no request has run or still carries."""
         waiting = self._waiting.pop(rid, None)
         for hold in waiting.holds if waiting else ():
             self._carried[hold] -= 1

@@ -1,20 +1,23 @@
 """`POST /radixkv/invalidate`: makes part of the cache unreachable, and waits until its bytes are gone."""
 
 import asyncio
+from array import array
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from starlette.requests import Request
 
-from radixkv.config import Settings
 from radixkv.config.errors import did_you_mean, quoted
+from radixkv.config.json_types import JsonObject
 from radixkv.core.commands import CountErasures, Invalidate, TokenPrefix
-from radixkv.engine.http.prefixes import Prefix, Prefixes
-from radixkv.server import state
-from radixkv.server.prompt_cache.handlers import RefusedError, body_as
-from radixkv.server.prompt_cache.hold_manager import HoldManager
+from radixkv.core.layout import KvLayout
+from radixkv.server.errors import RefusedError
+from radixkv.server.port import Prefix, Prefixes
+from radixkv.server.prompt_cache.handlers import body_as
+from radixkv.server.prompt_cache.hold_manager import HeldPrefix, HoldManager
 from radixkv.server.prompt_cache.named import NamedCaches
 from radixkv.server.prompt_cache.pins import PinManager
+from radixkv.server.state import ServerState
 from radixkv.tenancy.holds import Hold
 from radixkv.tenancy.isolation import extra_key_for
 
@@ -26,7 +29,7 @@ class _Selection(Prefix):
     everything: Literal[True] | None = None
 
     def check(self) -> None:
-        """A body that lost its fields on the way must not empty the cache."""
+        """Raises ValueError unless it selects something. An empty body must not empty the cache."""
         narrowed = self.forms or self.tenant or self.adapter
         if bool(narrowed) == bool(self.everything):
             raise ValueError('give a tenant, an adapter or a prefix, or else only {"everything": true}')
@@ -36,19 +39,19 @@ class _Selection(Prefix):
 
 @dataclass
 class Invalidation:
-    settings: Settings
+    server: ServerState
     manager: HoldManager
     prefixes: Prefixes
     pins: PinManager
     named: NamedCaches
 
-    async def invalidate(self, request: Request) -> Any:
+    async def invalidate(self, request: Request) -> JsonObject:
         scope = body_as(_Selection)
         scope.check()
         namespace = self._namespace(scope.tenant)
         commands: list[Invalidate] = []
         holds: list[Hold] = []
-        tokens = await self.prefixes.tokens(scope) if scope.forms else None
+        tokens = self._whole_blocks(await self.prefixes.tokens(scope)) if scope.forms else None
         async with self.pins.lock:
             # Nothing is awaited from here until the first command is sent, so no new hold slips between.
             if tokens is None:
@@ -56,12 +59,12 @@ class Invalidation:
                 holds += self._within(scope, namespace)
             else:
                 lora_id = self._lora_id(scope.adapter)
-                for space in ["", *self.settings.namespaces] if namespace is None else [namespace]:
+                for space in ["", *self.server.settings.namespaces] if namespace is None else [namespace]:
                     key = extra_key_for(space, scope.extra_key)
                     prefix = TokenPrefix(tokens.tolist(), key, scope.cache_salt or None, lora_id)
                     commands.append(Invalidate(space, prefix=prefix))
                     root = self.manager.root(key, scope.cache_salt, scope.adapter)
-                    path = self.manager.path(root, tokens, len(tokens) // self.manager.block_tokens)
+                    path = self.manager.path(root, tokens, self.manager.layout.blocks_in(len(tokens)))
                     holds += self.manager.holds.through(path[-1])
             caches = sorted(hold.name for hold in holds if hold.kind == "named")
             pins = self.pins.invalidate({hold.name for hold in holds}, self._whole_tenants(scope, namespace))
@@ -76,27 +79,29 @@ class Invalidation:
         return {"removed": {"breakpoints": breakpoints, "named_caches": caches, "pins": pins}}
 
     async def _erase(self, commands: list[Invalidate], namespace: str | None, caches: list[str]) -> None:
-        ask = state.current.channel.ask
+        run = self.server.channel.run
         try:
             for command in commands:
-                result = (await ask(command, _TIMEOUT_S))[0][0]
-                if "error" in result:
-                    raise RefusedError(result["status"], result["error"])
-            state.current.invalidated(namespace)
+                await run(command, _TIMEOUT_S)
+            self.server.invalidated(namespace)
         finally:
             await self.named.end(caches)
         while True:
-            ranks = [rank for group in await ask(CountErasures(), _TIMEOUT_S) for rank in group]
-            if error := next(
-                filter(None, (rank.get("problem") or rank.get("error") for rank in ranks)), None
-            ):
+            ranks = [rank for group in await run(CountErasures(), _TIMEOUT_S) for rank in group]
+            if error := next((rank["problem"] for rank in ranks if rank.get("problem")), None):
                 raise RefusedError(503, f"it no longer hits, but its bytes could not all be erased: {error}")
             if not any(rank["pending"] for rank in ranks):
                 return
             await asyncio.sleep(_POLL_S)
 
+    def _whole_blocks(self, tokens: array) -> array:
+        """Cuts a prefix to whole blocks, whether or not a resume point lies there. Raises ValueError."""
+        layout = self.manager.layout
+        blocks_only = KvLayout(layout.block_tokens, (), lookahead_tokens=layout.lookahead_tokens)
+        return HeldPrefix.of(tokens, blocks_only).prompt
+
     def _namespace(self, tenant: str | None) -> str | None:
-        tenants = self.settings.tenants
+        tenants = self.server.settings.tenants
         if tenant is not None and tenant not in tenants:
             raise ValueError(f"there is no tenant {quoted(tenant)}{did_you_mean(tenant, tenants)}")
         return None if tenant is None else tenants[tenant].namespace
@@ -114,10 +119,12 @@ class Invalidation:
         ]
 
     def _whole_tenants(self, scope: _Selection, namespace: str | None) -> set[str | None]:
-        """A pin that failed has no hold to be found by, but its text is still stored."""
+        """The tenants that lose all their pins. One that failed has no hold, but its text is stored."""
         if scope.forms or scope.adapter:
             return set()
         names = {
-            name for name, tenant in self.settings.tenants.items() if namespace in (None, tenant.namespace)
+            name
+            for name, tenant in self.server.settings.tenants.items()
+            if namespace in (None, tenant.namespace)
         }
         return {*names, None} if namespace is None else {*names}

@@ -4,17 +4,18 @@ import asyncio
 import logging
 import secrets
 import time
-from collections.abc import Callable
-from typing import Any
 
 import msgspec
 from starlette.requests import Request
 
-from radixkv.config import Settings
-from radixkv.engine.http.prefixes import Prefix, Prefixes
+from radixkv.config import roles
+from radixkv.config.json_types import JsonObject
 from radixkv.server import billing
-from radixkv.server.prompt_cache.handlers import RefusedError, body_as, caller, explained
-from radixkv.server.prompt_cache.hold_manager import HoldManager
+from radixkv.server.errors import RefusedError
+from radixkv.server.port import Prefix, Prefixes
+from radixkv.server.prompt_cache.handlers import body_as, caller, explained
+from radixkv.server.prompt_cache.hold_manager import HeldPrefix, HoldManager
+from radixkv.server.state import ServerState
 from radixkv.tenancy import named
 from radixkv.tenancy.holds import Hold, NoRoomError
 from radixkv.tenancy.holds_file import HoldsFile
@@ -30,15 +31,14 @@ _PAGE = 100
 class NamedCaches:
     def __init__(
         self,
-        settings: Settings,
+        server: ServerState,
         manager: HoldManager | None,
         prefixes: Prefixes,
         file: HoldsFile,
-        bill: Callable[..., Any],
     ) -> None:
         """With no `manager`, outside prod, a cache only saves sending its content, and costs nothing."""
-        self._settings, self._manager, self._prefixes = settings, manager, prefixes
-        self._file, self._bill = file, bill
+        self._server, self._manager, self._prefixes = server, manager, prefixes
+        self._settings, self._file, self._bill = server.settings, file, server.billing.store
         self._caches = {
             name: msgspec.msgpack.decode(data, type=NamedCache) for name, _, data in file.load("named")
         }
@@ -48,17 +48,17 @@ class NamedCaches:
         return len(self._caches)
 
     def find(self, name: str) -> NamedCache:
-        """Raises RefusedError, the same for a name that is unknown, expired or another tenant's."""
+        """The caller's cache. Raises the same RefusedError if it is unknown, expired or another tenant's."""
         cache = self._caches.get(name)
         if cache is None or cache.tenant != caller().tenant or cache.expires_s <= time.time():
             raise RefusedError(404, "there is no such cached content; it may have expired")
         return cache
 
-    async def create(self, request: Request) -> Any:
+    async def create(self, request: Request) -> JsonObject:
         owner, now_s = caller(), time.time()
         if len(owner.raw) > named.MOST_BYTES:
             raise RefusedError(413, f"a cache may have {named.MOST_BYTES // 2**20} MiB of content")
-        if self._prefixes.role is not None:
+        if roles.role(self._settings) is not None:
             raise ValueError("a cache lives on one replica, so prefill and decode replicas cannot keep one")
         wanted = body_as(named.Creation)
         cache = NamedCache(
@@ -76,18 +76,18 @@ class NamedCaches:
             metered_s=now_s,
         )
         prefix = self._prefix(cache)
-        tokens = await self._prefixes.tokens(prefix)
-        self._prefixes.check(tokens)
+        held = await self._held_part(prefix)
+        self._prefixes.check(held.prompt)
         self._check_limits(cache)
-        cache.tokens = len(tokens)
+        cache.tokens = held.blocks * self._server.layout.block_tokens
         try:
-            held = self._hold(cache, owner.namespace, prefix, tokens)
+            owner.warming = self._hold(cache, owner.namespace, prefix, held)
         except NoRoomError as error:
             raise RefusedError(429, f"the cache does not fit: {error}") from None
         self._caches[cache.name] = cache
         try:
-            if held is not None:
-                await self._prefixes.compute(prefix, tokens, *held)
+            if owner.warming is not None:
+                await self._prefixes.compute(prefix, held.prompt)
             if cache.name not in self._caches:
                 raise RefusedError(409, "the cache expired, or was invalidated, while it was being made")
             await self._save(cache)
@@ -96,19 +96,19 @@ class NamedCaches:
             raise
         return cache.resource()
 
-    async def index(self, request: Request) -> Any:
+    async def index(self, request: Request) -> JsonObject:
         size = request.query_params.get("pageSize", "0")
         if not (size.isascii() and size.isdigit() and len(size) < 10):
             raise ValueError("pageSize: expected a number")
         after, most = request.query_params.get("pageToken", ""), int(size) or _PAGE
         names = sorted(cache.name for cache in self._of(caller().tenant) if cache.name > after)
-        page = {"cachedContents": [self._caches[name].resource() for name in names[:most]]}
+        page: JsonObject = {"cachedContents": [self._caches[name].resource() for name in names[:most]]}
         return page | ({"nextPageToken": names[most - 1]} if len(names) > most else {})
 
-    async def get(self, request: Request) -> Any:
+    async def get(self, request: Request) -> JsonObject:
         return self._addressed(request).resource()
 
-    async def extend(self, request: Request) -> Any:
+    async def extend(self, request: Request) -> JsonObject:
         cache, wanted, now_s = self._addressed(request), body_as(named.Expiry), time.time()
         if wanted.ttl is None and wanted.expire_time is None:
             raise ValueError("give ttl or expireTime; nothing else of a cache can be changed")
@@ -118,12 +118,12 @@ class NamedCaches:
         await self._save(cache)
         return cache.resource()
 
-    async def delete(self, request: Request) -> Any:
+    async def delete(self, request: Request) -> JsonObject:
         await self.end([self._addressed(request).name])
         return {}
 
     async def end(self, names: list[str]) -> None:
-        """A cache's last storage is in the ledger before its record goes, so a crash loses none."""
+        """Ends caches. Their storage goes into the ledger before their records go, so a crash loses none."""
         now_s = time.time()
         ended = [self._caches.pop(name) for name in names if name in self._caches]
         for cache in ended:
@@ -135,7 +135,7 @@ class NamedCaches:
         await self._file.settle()
 
     async def restore(self) -> None:
-        """The template, the tiers or the quotas may have changed since the caches were made."""
+        """Holds the saved caches again, and ends those that no longer suit the template, tiers or quotas."""
         for cache in [cache for cache in self._caches.values() if not cache.memory_only]:
             tenant = self._settings.tenants.get(cache.tenant or "")
             try:
@@ -144,9 +144,9 @@ class NamedCaches:
                 if tenant and self._settings.namespaces[tenant.namespace].memory_only:
                     raise ValueError("its tenant is now memory-only")
                 prefix = self._prefix(cache)
-                tokens = await self._prefixes.tokens(prefix)
+                held = await self._held_part(prefix)
                 if cache.name in self._caches and cache.expires_s > time.time():
-                    self._hold(cache, tenant.namespace if tenant else "", prefix, tokens)
+                    self._hold(cache, tenant.namespace if tenant else "", prefix, held)
             except (ValueError, NoRoomError) as error:
                 cause = explained(error) if isinstance(error, ValueError) else str(error)
                 logger.warning("radixkv: %s ends early: %r", cache.name, cause)
@@ -178,14 +178,17 @@ class NamedCaches:
         adapter = self._prefixes.adapter_in(cache.model)
         return Prefix(messages=cache.messages, tools=cache.chat_tools(), adapter=adapter)
 
+    async def _held_part(self, prefix: Prefix) -> HeldPrefix:
+        return HeldPrefix.of(await self._prefixes.tokens(prefix), self._server.layout)
+
     def _hold(
-        self, cache: NamedCache, namespace: str, prefix: Prefix, tokens: Any
+        self, cache: NamedCache, namespace: str, prefix: Prefix, held: HeldPrefix
     ) -> tuple[Hold, list[int]] | None:
-        """Raises NoRoomError."""
+        """Holds a cache in prod, and returns the hold with its path. Raises NoRoomError."""
         if (manager := self._manager) is None:
             return None
         root = manager.root(extra_key_for(namespace), None, prefix.adapter)
-        path = manager.path(root, tokens, len(tokens) // manager.block_tokens)
+        path = manager.path(root, held.prompt, held.blocks)
         hold = manager.holds.by_name.get(cache.name)
         if hold is None or hold.end != path[-1]:
             owner = manager.owner(namespace, prefix.adapter, cache.memory_only)

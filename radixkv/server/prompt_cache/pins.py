@@ -3,17 +3,19 @@
 import asyncio
 import logging
 from dataclasses import dataclass
-from typing import Any
 
 from starlette.requests import Request
 
-from radixkv.config import Settings
+from radixkv.config import roles
+from radixkv.config.json_types import JsonObject
 from radixkv.config.pins import MOST_PINS, PinTier, check_pin
 from radixkv.core.request import FOREVER_S
-from radixkv.engine.http.prefixes import Prefix, Prefixes
 from radixkv.server import context
-from radixkv.server.prompt_cache.handlers import RefusedError, body_as, explained
-from radixkv.server.prompt_cache.hold_manager import HoldManager
+from radixkv.server.errors import RefusedError
+from radixkv.server.port import Prefix, Prefixes
+from radixkv.server.prompt_cache.handlers import body_as, explained
+from radixkv.server.prompt_cache.hold_manager import HeldPrefix, HoldManager
+from radixkv.server.state import ServerState
 from radixkv.tenancy.holds import Hold, NoRoomError
 from radixkv.tenancy.holds_file import HoldsFile
 from radixkv.tenancy.isolation import extra_key_for
@@ -37,15 +39,18 @@ def hold_name(name: str) -> str:
 
 
 class PinManager:
-    def __init__(self, settings: Settings, manager: HoldManager, prefixes: Prefixes, file: HoldsFile) -> None:
+    def __init__(
+        self, server: ServerState, manager: HoldManager, prefixes: Prefixes, file: HoldsFile
+    ) -> None:
         """Raises ValueError if a pin's file can no longer be read."""
-        self._settings, self._manager, self._prefixes, self._file = settings, manager, prefixes, file
+        self._server, self._manager, self._prefixes, self._file = server, manager, prefixes, file
+        self._settings = settings = server.settings
         self._pins = {
             name: _Pin(
                 PinRequest(system=pin.text(), tier=pin.tier, tenant=pin.tenant, adapter=pin.adapter), True
             )
             for name, pin in settings.pins.prompts.items()
-            if prefixes.role != "decode"
+            if roles.role(settings) != "decode"
         }
         for name, _, data in file.load("pin"):
             if name in self._pins:
@@ -81,7 +86,7 @@ class PinManager:
             self._remove(name)
         return names
 
-    async def index(self, request: Request) -> Any:
+    async def index(self, request: Request) -> JsonObject:
         holds, size = self._manager.holds, self._manager.block_tokens
         return {
             "pins": [self._shown(name) for name in sorted(self._pins)],
@@ -91,7 +96,7 @@ class PinManager:
             },
         }
 
-    async def put(self, request: Request) -> Any:
+    async def put(self, request: Request) -> JsonObject:
         name, wanted = request.path_params["name"], body_as(PinRequest)
         if not wanted.forms:
             raise ValueError("give the prefix as system, messages, text or input_ids")
@@ -114,7 +119,7 @@ class PinManager:
             self._pins[name] = _Pin(wanted, False)
             return self._shown(name)
 
-    async def delete(self, request: Request) -> Any:
+    async def delete(self, request: Request) -> JsonObject:
         name = request.path_params["name"]
         async with self.lock:
             if self._changeable(name) is None:
@@ -140,7 +145,7 @@ class PinManager:
         self._file.delete("pin", name)
         self._manager.holds.release(hold_name(name))
 
-    def _shown(self, name: str) -> dict[str, Any]:
+    def _shown(self, name: str) -> JsonObject:
         pin, hold = self._pins[name], self._manager.holds.by_name.get(hold_name(name))
         return {
             "name": name,
@@ -160,27 +165,32 @@ class PinManager:
             logger.warning("radixkv: the pin %s is not held: %r", name, pin.error)
 
     async def _place(self, name: str, pin: PinRequest) -> None:
-        """Raises ValueError or RefusedError."""
-        if self._prefixes.role == "decode":
+        """Holds a pin and computes it. Raises ValueError or RefusedError."""
+        if roles.role(self._settings) == "decode":
             raise ValueError("a decode replica computes no prompts; pin on the prefill replicas")
         check_pin(name, pin.tier, pin.tenant, self._manager.holds.rooms, self._settings.tenants)
         namespace, memory_only = self._namespace(pin), self._memory_only(pin)
-        tokens = await self._prefixes.tokens(pin)
+        blocks, tokens = HeldPrefix.of(await self._prefixes.tokens(pin), self._manager.layout)
         self._prefixes.check(tokens)
         root = self._manager.root(extra_key_for(namespace, pin.extra_key), pin.cache_salt, pin.adapter)
-        path = self._manager.path(root, tokens, len(tokens) // self._manager.block_tokens)
+        path = self._manager.path(root, tokens, blocks)
         owner = self._manager.owner(namespace, pin.adapter, memory_only, pin.tier)
         hold = Hold(hold_name(name), "pin", owner, FOREVER_S)
         try:
             self._manager.holds.add(hold, path)
         except NoRoomError as error:
             raise RefusedError(409, f"the pin does not fit: {error}") from None
-        own = context.RequestContext(namespace=namespace, memory_only=memory_only, traffic=False)
+        own = context.RequestContext(
+            namespace=namespace, memory_only=memory_only, traffic=False, warming=(hold, path)
+        )
+        groups = self._server.engine.groups if self._server.engine else 1
         outer = context.current.set(own)
         try:
-            await self._prefixes.compute(pin, tokens, hold, path)
+            # A request for it may go to any data-parallel group, so every group has it.
+            for group in range(groups):
+                await self._prefixes.compute(pin, tokens, group if groups > 1 else None)
         finally:
-            own.closed = True
             context.current.reset(outer)
+            self._server.responded(own)
         if memory_only:  # an earlier pin of this name may not have been
             self._file.delete("pin", name)

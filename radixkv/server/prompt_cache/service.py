@@ -3,26 +3,29 @@
 import asyncio
 import logging
 import os
+import re
 import signal
 import time
 from contextlib import suppress
-from typing import Any
 
+from fastapi import FastAPI
 from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from radixkv.config import Settings, runtime
+from radixkv.config import runtime
+from radixkv.config.json_types import JsonObject
 from radixkv.core import messages
-from radixkv.engine.http.prefixes import WARMING, Prefixes
-from radixkv.server import context, state
+from radixkv.server import context
 from radixkv.server.access import FOR_TENANTS, access
 from radixkv.server.context import RequestContext
-from radixkv.server.errors import refusal
-from radixkv.server.prompt_cache.handlers import RefusedError, route
+from radixkv.server.errors import RefusedError, refusal
+from radixkv.server.port import Prefixes, TokenizedPrompt
+from radixkv.server.prompt_cache.handlers import Handler, route
 from radixkv.server.prompt_cache.hold_manager import Claim, HoldManager
 from radixkv.server.prompt_cache.invalidation import Invalidation
 from radixkv.server.prompt_cache.named import NamedCaches
 from radixkv.server.prompt_cache.pins import PinManager
+from radixkv.server.state import ServerState
 from radixkv.tenancy import breakpoints, named
 from radixkv.tenancy.holds_file import HoldsFile, NotSavedError
 
@@ -31,25 +34,26 @@ logger = logging.getLogger(__name__)
 _CHAT = ("/v1/chat/completions", "/v1/messages", "/v1/messages/count_tokens")
 _NAMING = (*_CHAT, "/v1/responses")
 _READINESS = ("/health", "/health_generate", "/ready")
-_OUTLINE = "outline"
+_NO_TOKENS = re.compile(rb'"max_tokens"\s*:\s*0')
 _SWEEP_S = 0.5
 
 
 class PromptCache:
-    def __init__(self, app: Any, settings: Settings) -> None:
-        host = state.current
+    def __init__(self, app: FastAPI, server: ServerState, prefixes: Prefixes) -> None:
+        """Adds its routes and its layer to the app. Raises OSError or sqlite3.Error."""
+        settings = server.settings
         self._file = file = HoldsFile(settings.state / "holds.sqlite")
-        self._prefixes = prefixes = Prefixes(app.state, settings)
+        self._prefixes = prefixes
         self._manager = manager = (
-            HoldManager(settings, file, host.channel.tell) if settings.kv_cache.mode == "prod" else None
+            HoldManager(settings, file, server.channel.tell) if settings.kv_cache.mode == "prod" else None
         )
-        self._named = caches = NamedCaches(settings, manager, prefixes, file, host.billing.store)
+        self._named = caches = NamedCaches(server, manager, prefixes, file)
         self._restored = asyncio.Event()
         self._identity: bytes | None = None
         self._pins_lost = asyncio.Event()
         self._warming = False
 
-        handlers: dict[str, Any] = {}
+        handlers: dict[str, Handler] = {}
         for path in named.ROUTES:
             handlers |= {f"POST {path}": caches.create, f"GET {path}": caches.index}
             path += "/{id}"
@@ -59,40 +63,38 @@ class PromptCache:
         if manager is None:
             handlers |= dict.fromkeys((*controls, "POST /radixkv/invalidate"), _only_in_prod)
         else:
-            self._pins = pins = PinManager(settings, manager, prefixes, file)
-            self._invalidation = Invalidation(settings, manager, prefixes, pins, caches)
+            self._pins = pins = PinManager(server, manager, prefixes, file)
+            self._invalidation = Invalidation(server, manager, prefixes, pins, caches)
             self._warming = len(pins) > 0
             handlers |= zip(controls, (pins.index, pins.put, pins.delete), strict=True)
             handlers["POST /radixkv/invalidate"] = self._invalidate
-            host.on_event(self._handle)
-            host.on_ready(self._keep_pins)
-            host.on_ready(lambda: self._keep_holds(manager))
-            host.stats.add_section("prompt_cache", lambda: self._stats(manager))
+            server.on_event(self._handle)
+            server.on_ready(self._keep_pins)
+            server.on_ready(lambda: self._keep_holds(manager))
+            server.stats.add_section("prompt_cache", lambda: self._stats(manager))
         for line, handler in handlers.items():
             method, path = line.split()
             endpoint = access("admin" if path.startswith("/radixkv/") else "tenant")(route(handler))
             app.add_api_route(path, endpoint, methods=[method], response_model=None)
         app.add_middleware(self._around)
-        host.on_ready(self._keep_named)
-        host.on_close(self._close)
+        server.on_ready(self._keep_named)
+        server.on_close(self._close)
 
-    def claim(self, owner: RequestContext, request: Any) -> Claim | None:
-        manager = self._manager
-        # The KV of these does not follow from their tokens.
-        if manager is None or request.input_embeds is not None or request.session_params is not None:
+    def claim(self, owner: RequestContext, prompt: TokenizedPrompt) -> Claim | None:
+        """The holds that a prompt reads and writes, if there are any."""
+        manager, offsets = self._manager, self._prefixes.offsets
+        if manager is None or not prompt.text_tokens:
             return None
-        if WARMING in owner.extras:
-            hold, path = owner.extras[WARMING]
+        if owner.warming is not None:
+            hold, path = owner.warming
             alive = manager.holds.by_name.get(hold.name) is hold
-            return Claim(manager.carry(owner, request.rid, [hold] * alive, path))
-        marks, outline, offsets = [], owner.extras.get(_OUTLINE), self._prefixes.offsets
-        if outline is not None and offsets is not None:
-            marks = offsets.marks(outline, request.input_ids)
+            return Claim(manager.carry(owner, prompt.rid, [hold] * alive, path))
+        marks = offsets.marks(owner.outline, prompt.input_ids) if owner.outline and offsets else []
         if not marks and not manager.holds.counts[owner.namespace]:
             return None
-        adapters = self._prefixes.adapters() if request.lora_id else {}
-        names = {lora_id: name for name, lora_id in adapters.items()}
-        return manager.claim(owner, request, names.get(request.lora_id, request.lora_id), marks)
+        adapters = self._prefixes.adapters() if prompt.lora_id else {}
+        adapter = next((name for name in adapters if adapters[name] == prompt.lora_id), prompt.lora_id)
+        return manager.claim(owner, prompt, adapter, marks)
 
     def _around(self, app: ASGIApp) -> ASGIApp:
         async def prepared(scope: Scope, receive: Receive, send: Send) -> None:
@@ -100,6 +102,8 @@ class PromptCache:
             try:
                 if self._warming and owner is None and scope.get("path", "").endswith(_READINESS):
                     raise RefusedError(503, "the pins are being computed")
+                if owner and owner.path == "/v1/messages" and self._manager and _NO_TOKENS.search(owner.raw):
+                    _allow_no_tokens(owner)
                 if owner and owner.path in FOR_TENANTS and b"cache" in owner.raw and owner.body:
                     await self._prepare(owner, owner.body)
             except ValueError as error:
@@ -110,7 +114,7 @@ class PromptCache:
 
         return prepared
 
-    async def _prepare(self, owner: RequestContext, body: dict[str, Any]) -> None:
+    async def _prepare(self, owner: RequestContext, body: JsonObject) -> None:
         if not isinstance(body.get("prompt_cache_key"), str | None):
             raise ValueError("prompt_cache_key: expected a string")
         if (name := named.name_in(body)) is not None:
@@ -122,10 +126,10 @@ class PromptCache:
         if owner.path in _CHAT and b"cache_control" in owner.raw:
             outline = breakpoints.outline(body)
             if outline.marks and self._manager is not None and body.get("input_ids") is None:
-                owner.extras[_OUTLINE] = outline
+                owner.outline = outline
                 await self._prefixes.read_vocabulary()
 
-    async def _invalidate(self, request: Request) -> Any:
+    async def _invalidate(self, request: Request) -> JsonObject:
         await self._restored.wait()  # a named cache is found by its hold
         try:
             return await self._invalidation.invalidate(request)
@@ -178,12 +182,20 @@ class PromptCache:
         with suppress(NotSavedError):
             self._file.commit().result()
 
-    def _stats(self, manager: HoldManager) -> dict[str, Any]:
+    def _stats(self, manager: HoldManager) -> JsonObject:
         counts = {"pins": len(self._pins), "named_caches": len(self._named)}
         return manager.stats() | counts | {"file_errors_total": self._file.errors}
 
 
-async def _only_in_prod(request: Request) -> Any:
+def _allow_no_tokens(request: RequestContext) -> None:
+    """Gets `max_tokens: 0`, which only caches the prompt, past SGLang's schema. A patch then restores it."""
+    body = request.body
+    if body is not None and type(body.get("max_tokens")) is int and body["max_tokens"] == 0:
+        request.prefill_only = True
+        request.replace_body(body | {"max_tokens": 1})
+
+
+async def _only_in_prod(request: Request) -> JsonObject:
     raise ValueError(
         "this needs kv-cache.mode: prod; in other modes the cache is SGLang's, and has /flush_cache"
     )
