@@ -1,4 +1,4 @@
-"""`radixkv bench policy`: hit rates, the write budget's price, and what the policy itself costs."""
+"""The commands of `radixkv bench policy`."""
 
 import gc
 import time
@@ -9,7 +9,7 @@ import click
 import numpy as np
 import psutil
 
-from radixkv.bench.policy_plot import Curve, draw
+from radixkv.bench.policy.plot import Curve, draw
 from radixkv.policy import Mark, Signals, Visit, WriteBudget
 from radixkv.shadow.model import CacheModel
 from radixkv.shadow.simulator import POLICIES, replay, simulate
