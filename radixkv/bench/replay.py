@@ -6,18 +6,20 @@ import sys
 import time
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import click
 import numpy as np
 from rich.progress import track
 
 from radixkv.config.geometry import DEFAULT_BLOCK_TOKENS
+from radixkv.config.json_types import JsonObject
 from radixkv.harness import options, seeded
 from radixkv.harness.server import Server, merged
 from radixkv.policy import Signals
 from radixkv.shadow.simulator import simulate
-from radixkv.traces.reader import TraceError, TraceRequest, read_trace
+from radixkv.traces.lines import TraceError
+from radixkv.traces.reader import read_trace
+from radixkv.traces.request import TraceRequest
 
 
 def scale_down(requests: list[TraceRequest], one_in: int, merge: int) -> list[np.ndarray]:
@@ -68,7 +70,7 @@ def command(
     one_in: int,
     merge: int,
     most: int,
-    flags: dict[str, Any],
+    flags: JsonObject,
     scratch: Path | None,
 ) -> None:
     """Hit ratios of live servers on a slice of TRACE, as JSON. Each block becomes 16 tokens."""
@@ -82,10 +84,10 @@ def command(
     # The running request needs one more block, for its last token.
     pool_tokens = (capacity_blocks + 1) * DEFAULT_BLOCK_TOKENS
     base = merged(options.model_settings("seeded", flags), {"sglang": {"max-total-tokens": pool_tokens}})
-    result: dict[str, Any] = {"requests": len(paths), "blocks": sum(map(len, paths))}
+    result: JsonObject = {"requests": len(paths), "blocks": sum(map(len, paths))}
     with options.scratch_folder(scratch, "replay") as folder:
         for name in ("stock", "lru", "lru-frequency"):
-            settings: dict[str, Any] = {"kv-cache": {"tiers": ["gpu"], "eviction": name}}
+            settings: JsonObject = {"kv-cache": {"tiers": ["gpu"], "eviction": name}}
             if name == "stock":
                 settings = {"kv-cache": {"mode": "stock"}, "sglang": {"page-size": DEFAULT_BLOCK_TOKENS}}
             with Server(merged(base, settings), folder / name) as server:

@@ -6,6 +6,7 @@ import random
 import numpy as np
 import pytest
 
+from radixkv.bench.policy.resume_points import compare
 from radixkv.core import keys
 from radixkv.core.layout import KV, KvLayout, Part
 from radixkv.policy import Signals
@@ -152,3 +153,10 @@ def test_with_lookahead_a_block_needs_the_token_after_it():
     for changed, shared in ((0, 0), (32, 1), (33, 2)):
         other = np.where(np.arange(65) == changed, 999, np.arange(65))
         assert (block_ids(other, 16, 0, 1) == block_ids(np.arange(65), 16, 0, 1)).sum() == shared
+
+
+def test_the_benchmark_charges_hicache_for_every_turns_point():
+    requests = [TraceRequest(10 * turn, path(("c", 4 * turn)), 64 * turn) for turn in range(1, 6)]
+    stock, ours = compare(requests, STATES, {"gpu": 100, "host-memory": 200, "nvme": 400})
+    assert stock == (40 / 60, 20 * 1600 + 5 * 7000)
+    assert ours == (40 / 60, 20 * 1600 + 7000)

@@ -10,11 +10,15 @@ import numpy as np
 import psutil
 
 from radixkv.bench.policy.plot import Curve, draw
+from radixkv.bench.policy.resume_points import SHAPES, compare
+from radixkv.config.size import format_bytes
+from radixkv.core.layout import KvLayout
 from radixkv.policy import Mark, Signals, Visit, WriteBudget
 from radixkv.shadow.model import CacheModel
 from radixkv.shadow.simulator import POLICIES, replay, simulate
 from radixkv.traces.lines import TraceError
-from radixkv.traces.reader import Trace, read_trace
+from radixkv.traces.reader import read_trace
+from radixkv.traces.request import Trace
 from radixkv.traces.workloads import WORKLOADS
 
 _TRACE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -71,6 +75,30 @@ def workloads(seed: int) -> None:
             lru, ours = (simulate(requests, {"gpu": blocks}, p).hit_ratio for p in ("lru", "lru-frequency"))
             changes = (f"{change - 1:+.1%}" for change in (ours / lru, (1 - ours) / (1 - lru)))
             _row(name, blocks, f"{lru:.4f}", f"{ours:.4f}", *changes)
+
+
+@command.command()
+@click.argument("path", metavar="TRACE", type=_TRACE)
+@click.argument("disks", metavar="BLOCKS...", type=click.IntRange(40), nargs=-1, required=True)
+def points(path: Path, disks: tuple[int, ...]) -> None:
+    """Simulated hit ratio and bytes written beside HiCache's rules, for models with resume points.
+
+    Each of BLOCKS is a disk's size. Host memory has an eighth as many blocks of KV, and the GPU a fortieth.
+    """
+    read = _read(path)
+    _row("simulated", "disk", "HiCache hits", "our hits", "it writes", "we write", "times fewer")
+    for name, parts in SHAPES.items():
+        layout = KvLayout(read.block_tokens, parts)
+        for blocks in disks:
+            capacities = {"gpu": blocks // 40, "host-memory": blocks // 8, "nvme": blocks}
+            stock, ours = outcomes = compare(read.requests, layout, capacities)
+            _row(
+                name,
+                format_bytes(blocks * layout.block_bytes),
+                *(f"{outcome.hit_ratio:.4f}" for outcome in outcomes),
+                *(format_bytes(outcome.written_bytes) for outcome in outcomes),
+                f"{stock.written_bytes / max(ours.written_bytes, 1):.2f}",
+            )
 
 
 class FirstCome(WriteBudget):
