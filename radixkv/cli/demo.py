@@ -8,9 +8,17 @@ import click
 from radixkv.config.json_types import JsonObject
 from radixkv.config.size import format_bytes
 from radixkv.engine.cuda import has_gpu
-from radixkv.harness import options, seeded
+from radixkv.harness import options
 from radixkv.harness.server import Server, merged
-from radixkv.harness.walk import TAIL_TOKENS, logprob_gap, reusable_tokens, served_by, tier_settings, walk
+from radixkv.harness.walk import (
+    TAIL_TOKENS,
+    logprob_gap,
+    plain_prompt,
+    reusable_tokens,
+    served_by,
+    tier_settings,
+    walk,
+)
 
 _PREFIX_TOKENS = 2048
 _ROW = "{:<16} {:>7} {:>12} {:>9}  {}"
@@ -38,11 +46,11 @@ def _particulars(server: Server, tokens: int) -> Iterator[str]:
 def command(model: str, flags: JsonObject, scratch: Path | None) -> None:
     """Start a server, walk a prefix through every tier, and print what was measured."""
     settings = merged(options.model_settings(model, flags), tier_settings(2 * _PREFIX_TOKENS))
-    prompt = seeded.prompt(0, _PREFIX_TOKENS + TAIL_TOKENS)
+    prompt = plain_prompt(0, _PREFIX_TOKENS + TAIL_TOKENS)
     click.echo(f"Starting a server on the {'GPU' if has_gpu() else 'CPU'}...")
     with options.scratch_folder(scratch, "demo") as folder, Server(settings, folder) as server:
         # A first pass pays for compiling kernels and touching memory, which is no tier's cost.
-        list(walk(server, seeded.prompt(1, len(prompt)), 2))
+        list(walk(server, plain_prompt(1, len(prompt)), 2))
         for line in _particulars(server, len(prompt)):
             click.echo(line)
         click.echo(f"One prompt of {len(prompt):,} tokens, pushed down a tier before each request:\n")

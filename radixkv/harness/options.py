@@ -14,12 +14,12 @@ from click.decorators import FC
 
 from radixkv.config.errors import printable, quoted
 from radixkv.config.json_types import JsonObject
-from radixkv.harness import seeded
+from radixkv.harness import drafts, seeded
 from radixkv.harness.server import ServerError, merged
 
 FLAGS_VARIABLE = "RADIXKV_SGLANG_FLAGS"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SEEDED_KINDS = seeded.KINDS
+SEEDED_KINDS = (*seeded.KINDS, "images", *map(str.lower, drafts.ALGORITHMS))
 _LONGEST_FLAGS = 10_000
 
 
@@ -71,8 +71,15 @@ def is_seeded(model: str) -> bool:
 
 
 def _seeded_settings(kind: str) -> JsonObject:
+    """An algorithm of speculative decoding stands for the Llama with a draft of that kind."""
     if kind not in SEEDED_KINDS:
         raise Refusal(f"there is no seeded model {quoted(kind)}; the kinds are {', '.join(SEEDED_KINDS)}")
+    if kind == "images":
+        from radixkv.harness import media
+
+        return {"model": str(media.model())}
+    if kind.upper() in drafts.ALGORITHMS:
+        return merged(seeded.settings(), {"sglang": drafts.flags(kind.upper())})
     return seeded.settings(kind)
 
 

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from radixkv.config.json_types import JsonObject
-from radixkv.harness import seeded
 from radixkv.harness.server import Generation, Server, ServerError, merged
 from radixkv.harness.walk import (
     COLD,
@@ -15,6 +14,7 @@ from radixkv.harness.walk import (
     TAIL_TOKENS,
     logprob_gap,
     overwriting,
+    plain_prompt,
     reusable_tokens,
     served_by,
     stranger,
@@ -130,7 +130,7 @@ def run(
 ) -> Iterator[Verdict]:
     """Starts servers in `folder`, one at a time. `on_start` sees the one with the cache."""
     lengths = [prefix_tokens] + [prefix_tokens // 2] * _SHORT_PROMPTS
-    all_ids = [seeded.prompt(seed, length + TAIL_TOKENS) for seed, length in enumerate(lengths)]
+    all_ids = [plain_prompt(seed, length + TAIL_TOKENS) for seed, length in enumerate(lengths)]
     # The GPU pool cannot hold all of the prompts, so a mix of them keeps it restoring.
     settings = merged(settings, tier_settings(5 * prefix_tokens // 2, tiers))
     # On a GPU, `gpu.size` applies only in prod, and SGLang would otherwise take all of its memory.

@@ -39,9 +39,14 @@ def tier_settings(gpu_tokens: int, tiers: Sequence[str] = TIERS) -> JsonObject:
     return {"kv-cache": cache | {tier: sizes[tier] for tier in tiers}}
 
 
+def plain_prompt(seed: int, tokens: int) -> list[int]:
+    """Random ids that any model takes, even one whose tokens are bytes, and that stand for no image."""
+    return seeded.prompt(seed, tokens, 256)
+
+
 def stranger(tokens: int) -> list[int]:
     """A prompt that this process has not sent before."""
-    return seeded.prompt(next(_stranger_seeds), tokens)
+    return plain_prompt(next(_stranger_seeds), tokens)
 
 
 def leave_only(server: Server, tier: str) -> None:

@@ -19,7 +19,6 @@ from importlib import import_module
 from multiprocessing.connection import Client, Connection
 from pathlib import Path
 from socketserver import BaseRequestHandler, ForkingMixIn, UnixStreamServer
-from typing import Any
 
 from radixkv.engine import cpu
 
@@ -191,9 +190,9 @@ def main(address: str) -> None:
     for name in _AHEAD:
         import_module(name)
     # For each hook SGLang searches every module for imported copies of its target. A method has none.
-    registry: Any = import_module("sglang.srt.plugins.hook_registry")
+    registry = import_module("sglang.srt.plugins.hook_registry")
     search = registry._propagate_patch
-    registry._propagate_patch = lambda old, new, owner: (
+    vars(registry)["_propagate_patch"] = lambda old, new, owner: (
         0 if isinstance(owner, type) else search(old, new, owner)
     )
     _libraries_files.update(_open_files() - {listener.fileno()})

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
@@ -115,3 +116,29 @@ def test_ranks_repeat_tokens_and_share_bytes():
     assert tiers["gpu"]["evicted_tokens"] == 7
     assert tiers["host-memory"] == {"written_bytes": 1000, "read_bytes": 0, "evicted_tokens": None}
     assert tiers["storage"]["written_bytes"] == 400
+
+
+def test_with_data_parallel_groups_every_contender_has_the_same_room_in_all():
+    scale = replace(SCALE, groups=2)
+    own = contenders.settings_of(["hicache", "radixkv"], scale, 512, [], {})
+    ours, theirs = own["radixkv"]["kv-cache"], own["hicache"]["sglang"]
+    # SGLang applies its flags in each group, and radixkv divides its sizes among the groups.
+    assert (theirs["hicache-ratio"], theirs["hicache-storage-backend-extra-config"]) == (
+        2,
+        {"max_size": "512Mi"},
+    )
+    assert (ours["host-memory"]["size"], ours["nvme"]["size"]) == ("8192 tokens", "1024MiB")
+    assert scale.working_set(512) == 2 * SCALE.working_set(512)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["bench", "serve", "--sglang", "{dp: two}"], "dp-size must be a whole number"),
+        (["bench", "serve", "--model", "seeded:widow"], "the kinds are llama"),
+        (["demo", "--model", "Seeded: widow"], "the kinds are llama"),
+        (["selftest", "seeded:widow"], "the kinds are llama"),
+    ],
+)
+def test_a_wrong_kind_or_group_count_is_refused_before_any_server_starts(cli, arguments, cause):
+    assert cause in cli(*arguments, exit_code=2)

@@ -82,9 +82,13 @@ def _with_graphs(flags: JsonObject, modules: tuple[str, ...] = ()) -> GpuCase:
 
 
 def _walk(kind: str, flags: JsonObject, *, by_traffic: bool = False) -> GpuCase:
-    return GpuCase(
-        lambda setup: checks.tier_walk(setup.small(kind, flags), setup.prefix_tokens, by_traffic=by_traffic)
-    )
+    def run(setup: GpuSetup) -> Iterator[Finding]:
+        settings = setup.small(kind, flags)
+        return checks.tier_walk(
+            settings, setup.prefix_tokens, by_traffic=by_traffic, picture=kind == "images"
+        )
+
+    return GpuCase(run)
 
 
 def _first_token(setup: GpuSetup) -> Iterator[Finding]:
@@ -119,6 +123,7 @@ CASES = {
     "window": _walk("window", {}),
     "state": _walk("state", {"max-mamba-cache-size": 48}),
     "sparse": _walk("sparse", {})._replace(modules=("deep_gemm",)),
+    "images": _walk("images", {"mm-attention-backend": "sdpa"}),
     "speculation": _walk("eagle", {}),
     "data-parallel": _walk("llama", {"dp-size": 2})._replace(gpus=2),
 }
@@ -126,7 +131,7 @@ STAGES = (
     CaseGroup(38, ["walk", "selftest", "graphs", "flashinfer", "walk-8b", "float32", "fp8"]),
     CaseGroup(20, ["first-token"]),
     CaseGroup(20, ["throughput"]),
-    CaseGroup(22, ["window", "state", "sparse", "speculation", "data-parallel"]),
+    CaseGroup(22, ["window", "state", "sparse", "images", "speculation", "data-parallel"]),
 )
 
 

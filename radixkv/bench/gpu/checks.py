@@ -7,13 +7,15 @@ from pathlib import Path
 
 from radixkv.bench.gpu.runner import Finding
 from radixkv.config.json_types import JsonObject
-from radixkv.harness import seeded, selftest
+from radixkv.engine.cuda import has_gpu
+from radixkv.harness import media, selftest
 from radixkv.harness.server import Generation, Server, merged
 from radixkv.harness.walk import (
     TAIL_TOKENS,
     TIERS,
     logprob_gap,
     overwriting,
+    plain_prompt,
     reusable_tokens,
     served_by,
     stranger,
@@ -22,17 +24,17 @@ from radixkv.harness.walk import (
 )
 
 _NEW_TOKENS = 16
-_SHOWN_FLAGS = ("device", "dtype", "kv_cache_dtype", "attention_backend", "page_size", "cuda_graph_config")
+_SHOWN_FLAGS = ("device", "dtype", "kv_cache_dtype", "attention_backend", "page_size")
 
 
-def _engine(server: Server) -> Finding:
-    """Says what SGLang chose. On a GPU the overlap scheduler must be on, as it is in production."""
+def _engine(server: Server, must_overlap: bool = True) -> Finding:
+    """Says what SGLang chose. On a GPU the overlap scheduler should be on, as it is in production."""
     flags = server.get("/server_info")
     overlap = not flags["disable_overlap_schedule"]
-    problems = ["the overlap scheduler is off"] if flags["device"] == "cuda" and not overlap else []
-    return Finding(
-        "engine", problems, {name: flags.get(name) for name in _SHOWN_FLAGS} | {"overlap": overlap}
-    )
+    problems = ["the overlap scheduler is off"] if must_overlap and has_gpu() and not overlap else []
+    graphs = {phase: config["backend"] for phase, config in flags["cuda_graph_config"].items()}
+    shown = {name: flags[name] for name in _SHOWN_FLAGS}
+    return Finding("engine", problems, shown | {"overlap": overlap, "graphs": graphs})
 
 
 def self_test(
@@ -81,33 +83,46 @@ def _crowding(tokens: int) -> Callable[[Server, str], None]:
     return demote
 
 
-def tier_walk(settings: JsonObject, prefix_tokens: int, *, by_traffic: bool = False) -> Iterator[Finding]:
+def _with_picture(seed: int, tokens: int) -> JsonObject:
+    """The fields that replace a request's ids with text around a picture of 100 tokens."""
+    text = "a" * (tokens // 2) + media.IMAGE + "b" * (tokens // 2 - 102)
+    return {"input_ids": None, "text": text, "image_data": media.noise(seed)}
+
+
+def tier_walk(
+    settings: JsonObject, prefix_tokens: int, *, by_traffic: bool = False, picture: bool = False
+) -> Iterator[Finding]:
     """Asks for one prompt from each tier. With `by_traffic`, also after a restart.
 
     Each hit puts the same bytes through the same kernels, so in any dtype it must equal the first hit.
+    Last comes a prompt with another first half or picture, which must get another answer.
     """
-    ids = seeded.prompt(0, prefix_tokens + TAIL_TOKENS)
-    demote = overwriting(len(ids))
-    sizes = tier_settings(5 * prefix_tokens // 2)
+    ids = plain_prompt(0, prefix_tokens + TAIL_TOKENS)
+    fields, other_fields = (_with_picture(seed, len(ids)) if picture else {} for seed in (0, 1))
+    demote, sizes = overwriting(len(ids)), tier_settings(5 * prefix_tokens // 2)
     if by_traffic:
         demote = _crowding(prefix_tokens + 64)
         sizes = merged(tier_settings(prefix_tokens + 96), {"kv-cache": {"eviction": "lru"}})
     with Server(merged(settings, sizes), Path("prod")) as server:
-        yield _engine(server)
-        steps = walk(server, ids, _NEW_TOKENS, demote=demote, restart=by_traffic)
+        # SGLang may turn overlap off for a kind of model, and then that is what production runs.
+        yield _engine(server, must_overlap=by_traffic)
+        steps = walk(server, ids, _NEW_TOKENS, demote=demote, restart=by_traffic, **fields)
         cold, first_hit = next(steps).reply, None
-        expected = reusable_tokens(server, len(ids))
+        expected = reusable_tokens(server, cold.meta["prompt_tokens"])
         for step in steps:
             first_hit, served = first_hit or step.reply, served_by(server, step.reply)
             problems = [f"{what} differ from the GPU hit's" for what in _differences(step.reply, first_hit)]
             # Traffic leaves a few blocks behind in the tier above.
-            if step.reply.cached_tokens != expected or served.get(step.tier or "", 0) < 0.8 * expected:
+            least = 0.8 * expected if by_traffic else expected
+            if step.reply.cached_tokens != expected or served.get(step.tier or "", 0) < least:
                 problems.append(f"expected {expected} tokens from {step.tier}, and got {served}")
             if not (state := server.check())["ok"]:
                 problems.append(f"an invariant is broken: {state.get('problem')}")
-            yield Finding(
-                step.name, problems, {"served": served, "gap_to_cold": logprob_gap(step.reply, cold)}
-            )
-        other = server.generate(stranger(len(ids) // 2) + ids[len(ids) // 2 :], _NEW_TOKENS)
+            gap = logprob_gap(step.reply, cold)
+            yield Finding(step.name, problems, {"served": served, "gap_to_cold": gap})
+
+        other = server.generate(stranger(len(ids) // 2) + ids[len(ids) // 2 :], _NEW_TOKENS, **other_fields)
         problems = [] if _differences(other, cold) else ["the answer does not depend on the prefix"]
+        if other.cached_tokens > len(ids) // 2 + 1:
+            problems.append(f"it reused {other.cached_tokens} tokens of a different prompt")
         yield Finding("another prefix", problems, {"gap_to_cold": logprob_gap(other, cold)})

@@ -32,7 +32,7 @@ _GAIN = 1.5
 
 
 def _files(config: JsonObject) -> dict[str, dict[str, tuple[int, ...]]]:
-    """The tensors' shapes, by file. With a file for each layer, little is in memory at a time."""
+    """The tensors' shapes, by file."""
     width, inner, words = config["hidden_size"], config["intermediate_size"], config["vocab_size"]
     queries, keys = (config[f"num_{kind}_heads"] * config["head_dim"] for kind in ("attention", "key_value"))
     layer: dict[str, tuple[int, ...]] = {
@@ -64,14 +64,23 @@ def write(config: JsonObject, folder: Path) -> Path:
     random = np.random.default_rng(0)
     pool = random.normal(0, _GAIN / math.sqrt(config["hidden_size"]), _POOL_VALUES).astype("f2")
 
+    files = _files(config)
+    largest = max(math.prod(shape) for shapes in files.values() for shape in shapes.values())
+    # Repeated once and for all, so that each matrix is a view and nothing is copied before it is written.
+    pool = np.resize(pool, largest + _POOL_VALUES)
+
     def tensor(shape: tuple[int, ...]) -> np.ndarray:
         if len(shape) == 1:
             return np.ones(shape, "f2")
-        return np.resize(np.roll(pool, random.integers(_POOL_VALUES)), shape)
+        return pool[random.integers(_POOL_VALUES) :][: math.prod(shape)].reshape(shape)
 
-    for file, shapes in _files(config).items():
+    places: dict[str, str] = {}
+    for file, shapes in files.items():
         weights = {f"{name}.weight": tensor(shape) for name, shape in shapes.items()}
         save_file(weights, folder / f"{file}.safetensors", metadata={"format": "pt"})
+        places |= dict.fromkeys(weights, f"{file}.safetensors")
+    index = json.dumps({"metadata": {}, "weight_map": places})
+    (folder / "model.safetensors.index.json").write_text(index, encoding="utf-8")
     write_seeded_tokenizer(folder, config["vocab_size"])
     (folder / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
     return folder

@@ -188,7 +188,7 @@ def _side_by_side(plan: Agenda, given: _Options) -> JsonObject:
     with options.scratch_folder(given.scratch, "serve") as folder:
         click.echo(f"Starting {', '.join(settings)}...", err=True)
         base = options.model_settings(model, given.flags)
-        if options.is_seeded(model):
+        if options.is_seeded(model) and base["sglang"].get("skip-tokenizer-init"):
             tokenizer = text.write_seeded_tokenizer(folder / "tokenizer")
             base = merged(base, {"sglang": {"skip-tokenizer-init": None, "tokenizer-path": str(tokenizer)}})
         with contenders.start(settings, base, folder, at_once=not has_gpu()) as started:
