@@ -60,5 +60,6 @@ def test_every_command_and_option_exists(example):
         command, words = (launch, words[3:]) if words[0] == "python" else (cli.main, words[1:])
         while isinstance(command, click.Group):
             command = command.get_command(click.Context(command), words.pop(0))
-        command.make_parser(click.Context(command)).parse_args(words)  # raises on an unknown option
+        context = click.Context(command, **command.context_settings)
+        command.make_parser(context).parse_args(words)  # raises on an unknown option
         assert [word for word in words if word.startswith("configs/") and not (ROOT / word).exists()] == []

@@ -6,6 +6,7 @@ depend on the prefix. So each matrix is a stretch of one pool of random numbers,
 
 import json
 import math
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -29,6 +30,7 @@ LLAMA_8B: JsonObject = seeded.CONFIGS["llama"] | {
 _POOL_VALUES = 4_194_301
 # Attention's scores then have a spread of about 2, so that it looks at some tokens and not at their mean.
 _GAIN = 1.5
+_WRITERS = 8
 
 
 def _files(config: JsonObject) -> dict[str, dict[str, tuple[int, ...]]]:
@@ -75,10 +77,16 @@ def write(config: JsonObject, folder: Path) -> Path:
         return pool[random.integers(_POOL_VALUES) :][: math.prod(shape)].reshape(shape)
 
     places: dict[str, str] = {}
-    for file, shapes in files.items():
-        weights = {f"{name}.weight": tensor(shape) for name, shape in shapes.items()}
-        save_file(weights, folder / f"{file}.safetensors", metadata={"format": "pt"})
-        places |= dict.fromkeys(weights, f"{file}.safetensors")
+    with ThreadPoolExecutor(_WRITERS) as writers:
+        writes = []
+        for file, shapes in files.items():
+            weights = {f"{name}.weight": tensor(shape) for name, shape in shapes.items()}
+            writes.append(
+                writers.submit(save_file, weights, folder / f"{file}.safetensors", {"format": "pt"})
+            )
+            places |= dict.fromkeys(weights, f"{file}.safetensors")
+        for each in writes:
+            each.result()
     index = json.dumps({"metadata": {}, "weight_map": places})
     (folder / "model.safetensors.index.json").write_text(index, encoding="utf-8")
     write_seeded_tokenizer(folder, config["vocab_size"])
