@@ -8,7 +8,7 @@ import click
 from radixkv.cli._terminal import BadInput, console, echo_json, progress_bar, say, table
 from radixkv.config.geometry import DEFAULT_BLOCK_TOKENS
 from radixkv.config.json_types import JsonObject
-from radixkv.explain.diff import Change
+from radixkv.explain.diff import Difference
 from radixkv.explain.log import LogExplainer
 from radixkv.explain.pair import CAUSES, explain_pair
 from radixkv.traces.lines import TraceError, read_object, scan_lines
@@ -69,7 +69,7 @@ def _request(path: Path) -> LoggedRequest:
         raise TraceError(f"{path}: {error}") from None
 
 
-def _describe(change: Change) -> dict[str, str]:
+def _describe(change: Difference) -> dict[str, str]:
     before, after = (
         text if len(text) <= _EXCERPT_CHARS else text[: _EXCERPT_CHARS - 3] + "..."
         for text in (change.before, change.after)

@@ -13,7 +13,7 @@ import msgspec
 from click.decorators import FC
 from pydantic import ValidationError
 
-from radixkv.cli._server import Server
+from radixkv.cli._server import ServerClient
 from radixkv.cli._terminal import BadInput, console, echo_json, plain, progress_bar, say, table
 from radixkv.cli.simulate import block_tokens_option, load_trace, time_unit_option
 from radixkv.config import Size
@@ -71,10 +71,10 @@ class _Recording:
     replicas: int = 1
 
 
-class _Replica(Server):
+class _Replica(ServerClient):
     """One replica, reached through its router."""
 
-    def __init__(self, router: Server, name: str) -> None:
+    def __init__(self, router: ServerClient, name: str) -> None:
         super().__init__(str(router))
         self._name = name
 
@@ -156,7 +156,7 @@ def command(source: str, as_json: bool, html: Path | None, svg: Path | None, **o
             raise BadInput(f"cannot write {path}: its folder is missing or read-only")
     try:
         if not os.path.exists(source) and re.match(r"https?://|[\w.-]+:\d+(/|$)", source, re.IGNORECASE):
-            server = Server(source)
+            server = ServerClient(source)
             source, recording = str(server), _from_server(server, given)
         else:
             trace = load_trace(Path(source), given.block_tokens, given.model, given.time_unit)
@@ -207,7 +207,7 @@ def _engine(recorded: EngineProfile | None, given: _Given) -> EngineProfile:
     return EngineProfile.of(given.model, layout, tp_size=given.tp_size)
 
 
-def _from_server(server: Server, given: _Given) -> _Recording:
+def _from_server(server: ServerClient, given: _Given) -> _Recording:
     stats = server.stats()
     if not stats.get("requests"):
         raise BadInput(f"{server} has recorded no requests; it must serve some in shadow or prod mode first")
@@ -219,12 +219,14 @@ def _from_server(server: Server, given: _Given) -> _Recording:
         if not given.model:
             raise BadInput(f"{server} does not describe its engine ({error}); give --model") from None
         engine = None
-    busy: list[Server] = [_Replica(server, name) for name, replica in replicas.items() if replica.requests]
+    busy: list[ServerClient] = [
+        _Replica(server, name) for name, replica in replicas.items() if replica.requests
+    ]
     first, *others = (_fetch_trace(source, given) for source in busy or [server])
     return _Recording([replace(first, notes=(*notes, *first.notes)), *others], engine, max(len(replicas), 1))
 
 
-def _fetch_trace(server: Server, given: _Given) -> Trace:
+def _fetch_trace(server: ServerClient, given: _Given) -> Trace:
     name = f"{server}/radixkv/trace"
     text = io.TextIOWrapper(io.BytesIO(server.get("/radixkv/trace")), encoding="utf-8")
     return parse_trace(

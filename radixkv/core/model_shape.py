@@ -105,7 +105,7 @@ def layout_of(
     """
     model_bytes = _element_bytes(dtype) or 2  # under `auto`, SGLang runs even a float32 checkpoint in 16 bits
     kv_bytes = _element_bytes(kv_dtype) or (1 if _chooses_fp8_kv(config) else model_bytes)
-    model = _Model(config, ranks, kv_bytes)
+    model = _TextModel(config, ranks, kv_bytes)
     full = model.layers(_FULL)
     window = model.layers(_WINDOW)
     if not (model.has_window_pool() if windows is None else windows):
@@ -116,7 +116,7 @@ def layout_of(
     if index_bytes := model.index_bytes(full, model_bytes):
         parts.append(Part("indexer", index_bytes))
     if draft is not None:
-        parts.append(Part("draft", _Model(draft, ranks, kv_bytes).draft_bytes(model_bytes)))
+        parts.append(Part("draft", _TextModel(draft, ranks, kv_bytes).draft_bytes(model_bytes)))
     elif mtp:
         parts.append(Part("draft", model.mtp_bytes(model_bytes)))
     if window:
@@ -130,7 +130,7 @@ def layout_of(
     return KvLayout(block_tokens, tuple(parts), grid_tokens, lookahead_tokens)
 
 
-class _Model:
+class _TextModel:
     """The text model of a config, as it is split over ranks. Every size counts all the ranks."""
 
     def __init__(self, config: JsonObject, ranks: int, kv_bytes: int) -> None:

@@ -16,7 +16,7 @@ _INSTRUCTIONS = ("system", "developer", "prompt")
 
 
 @dataclass(frozen=True)
-class Change:
+class Difference:
     cause: str
     where: str
     before: str
@@ -49,10 +49,10 @@ class _Evidence:
 class Alignment:
     """The changes between two requests. A difference counts only once old text follows it."""
 
-    changes: list[Change] = field(default_factory=list)
+    changes: list[Difference] = field(default_factory=list)
     old_chars: int = 0  # how much of the later request the earlier one also had
     end: tuple[int, int | None] = (0, 0)  # the message and character where that ends; None: all of it
-    _pending: list[Change] = field(default_factory=list)
+    _pending: list[Difference] = field(default_factory=list)
     _run_chars: int = 0
     _evidence: _Evidence | None = None
 
@@ -62,7 +62,7 @@ class Alignment:
             len(self.changes), self.old_chars, self.end, is_last_turn
         )
 
-    def differ(self, change: Change) -> None:
+    def differ(self, change: Difference) -> None:
         self._pending.append(change)
         self._run_chars = 0
         if self._evidence and change.cause != "inserted_turns":
@@ -138,19 +138,19 @@ def align(earlier: LoggedRequest, later: LoggedRequest) -> Alignment:
         if old_keys[i] == new_keys[j]:
             result.agree(_size(new[j]), (j, None), sure=i == len(old) - 1 and i > 1)
         elif gap := _trimmed(old_keys[i:], new_keys[j:], new[j:]):
-            result.differ(Change("dropped_turns", where, old[i]["content"], ""))
+            result.differ(Difference("dropped_turns", where, old[i]["content"], ""))
             i += gap
             continue
         elif _moved(old_keys, i, new_keys, j, new[j]):
             gap = old_keys.index(new_keys[j], i) - i
             cause = "reordered_turns" if old_keys[i] in new_keys[j:] else "dropped_turns"
-            result.differ(Change(cause, where, old[i]["content"], ""))
+            result.differ(Difference(cause, where, old[i]["content"], ""))
             i += gap
             continue
         elif _moved(new_keys, j, old_keys, i, old[i]):
             gap = new_keys.index(old_keys[i], j) - j
             result.differ(
-                Change("inserted_turns", where, "", "\n".join(t["content"] for t in new[j : j + gap]))
+                Difference("inserted_turns", where, "", "\n".join(t["content"] for t in new[j : j + gap]))
             )
             j += gap
             continue
@@ -185,12 +185,14 @@ def _align_turn(result: Alignment, old: Message, new: Message, index: int, where
     ordinary = {"system": "edited_system", "developer": "edited_system", "prompt": "edited_text"}
     cause = ordinary.get(new["role"], "edited_turn")
     if old["role"] != new["role"]:
-        result.differ(Change(cause, where, old["content"], new["content"]))
+        result.differ(Difference(cause, where, old["content"], new["content"]))
         return
     for number, edit in enumerate(islice(edits(old["content"], new["content"]), _MAX_CHANGES)):
         if number == 0:
             result.agree(edit.start, (index, edit.start))
-        result.differ(Change(edit.kind or cause, f"{where}, character {edit.start}", edit.before, edit.after))
+        result.differ(
+            Difference(edit.kind or cause, f"{where}, character {edit.start}", edit.before, edit.after)
+        )
         end = (index, edit.start + len(edit.after) + edit.rejoined_chars)
         # A clock or an id in the instructions is worth a word however little follows it.
         result.agree(edit.rejoined_chars, end, sure=bool(edit.kind) and cause == "edited_system")
@@ -198,23 +200,23 @@ def _align_turn(result: Alignment, old: Message, new: Message, index: int, where
         before, after = _json(old.get(key)), _json(new.get(key))
         if before != after:
             same = _json(old.get(key), sort=True) == _json(new.get(key), sort=True)
-            result.differ(Change("reordered_keys" if same else cause, f"{where}, {key}", before, after))
+            result.differ(Difference("reordered_keys" if same else cause, f"{where}, {key}", before, after))
 
 
-def tools_change(old: list[JsonObject], new: list[JsonObject]) -> Change | None:
+def tools_change(old: list[JsonObject], new: list[JsonObject]) -> Difference | None:
     was, now = ([str(tool["function"]["name"]) for tool in tools] for tools in (old, new))
     if was != now:
         cause = "reordered_tools" if sorted(was) == sorted(now) else "changed_tools"
-        return Change(cause, "tools", ", ".join(was), ", ".join(now))
+        return Difference(cause, "tools", ", ".join(was), ", ".join(now))
     for index, (before, after) in enumerate(zip(old, new, strict=True)):
         if edit := next(edits(_json(before), _json(after)), None):
             same = _json(before, sort=True) == _json(after, sort=True)
             cause = "reordered_keys" if same else edit.kind or "changed_tools"
-            return Change(cause, f"tools[{index}] ({now[index]})", edit.before, edit.after)
+            return Difference(cause, f"tools[{index}] ({now[index]})", edit.before, edit.after)
     return None
 
 
-def settings_change(cause: str, old: JsonObject, new: JsonObject) -> Change | None:
+def settings_change(cause: str, old: JsonObject, new: JsonObject) -> Difference | None:
     """Names only: a salt may be a secret."""
     keys = sorted(key for key in old.keys() | new.keys() if old.get(key) != new.get(key))
-    return Change(cause, ", ".join(keys), "", "") if keys else None
+    return Difference(cause, ", ".join(keys), "", "") if keys else None

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import xxhash
 
-from radixkv.explain.diff import Change, align, turns
+from radixkv.explain.diff import Difference, align, turns
 from radixkv.explain.pair import Explanation, diagnose
 from radixkv.traces.request_log import LoggedRequest
 from radixkv.traces.request_tokens import Tokenizer, namespace_hash, request_ids
@@ -17,7 +17,7 @@ _PHRASE = re.compile(r"[^.!?。\n\d]{16,200}")
 
 
 @dataclass
-class Finding:
+class CauseTotal:
     """One cause over the whole log, with its costliest example."""
 
     cause: str
@@ -26,7 +26,7 @@ class Finding:
     line: int
     earlier_line: int
     example_tokens: int
-    example: Change
+    example: Difference
 
 
 @dataclass
@@ -35,7 +35,7 @@ class LogExplanation:
     prompt_tokens: int = 0
     matched_tokens: int = 0
     avoidable_tokens: int = 0
-    findings: list[Finding] = field(default_factory=list)  # costliest first
+    findings: list[CauseTotal] = field(default_factory=list)  # costliest first
 
 
 @dataclass(eq=False)
@@ -54,7 +54,7 @@ class LogExplainer:
         self._window: deque[_Seen] = deque()
         self._window_tokens = 0
         self._totals = LogExplanation()
-        self._findings: dict[str, Finding] = {}
+        self._findings: dict[str, CauseTotal] = {}
 
     def add(self, line: int, request: LoggedRequest) -> None:
         prompt, reply = self._tokenizer.tokens(request)
@@ -91,7 +91,7 @@ class LogExplainer:
 
     def _count(self, found: Explanation, line: int, earlier_line: int) -> None:
         change, tokens = found.changes[0], found.avoidable_tokens
-        total = self._findings.setdefault(change.cause, Finding(change.cause, 0, 0, 0, 0, 0, change))
+        total = self._findings.setdefault(change.cause, CauseTotal(change.cause, 0, 0, 0, 0, 0, change))
         total.requests += 1
         total.avoidable_tokens += tokens
         self._totals.avoidable_tokens += tokens

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from radixkv.explain.diff import Alignment, Change, align, settings_change, tools_change, truncated
+from radixkv.explain.diff import Alignment, Difference, align, settings_change, tools_change, truncated
 from radixkv.explain.text import common_prefix
 from radixkv.traces.request_log import LoggedRequest
 from radixkv.traces.request_tokens import Tokenizer
@@ -44,7 +44,7 @@ class Explanation:
     prompt_tokens: int
     matched_tokens: int  # in whole blocks
     avoidable_tokens: int  # sent before, yet computed again because of `changes`
-    changes: list[Change]  # in the order of the prompt; the first one ends the match
+    changes: list[Difference]  # in the order of the prompt; the first one ends the match
     new_from: str  # where text that was never sent before begins
 
     @property
@@ -90,7 +90,7 @@ def diagnose(
 
 def _template_rewrite(
     earlier: LoggedRequest, later: LoggedRequest, tokenizer: Tokenizer
-) -> tuple[Change, str] | None:
+) -> tuple[Difference, str] | None:
     """Finds a change that only the template made. Also returns the text before the new messages."""
     count = len(earlier.messages)
     if not 0 < count < len(later.messages) or later.messages[:count] != earlier.messages:
@@ -106,12 +106,12 @@ def _template_rewrite(
     before, after = was[at : at + _SHOWN_CHARS], now[at : at + _SHOWN_CHARS]
     has_reasoning = any(m.get("reasoning_content") or "</think>" in m["content"] for m in earlier.messages)
     cause = "dropped_reasoning" if has_reasoning and len(old_text) < len(was) else "template_rewrite"
-    return Change(cause, f"the rendered prompt, character {at}", before, after), old_text
+    return Difference(cause, f"the rendered prompt, character {at}", before, after), old_text
 
 
 def _in_prompt_order(
-    earlier: LoggedRequest, later: LoggedRequest, in_messages: list[Change], tokenizer: Tokenizer
-) -> list[Change]:
+    earlier: LoggedRequest, later: LoggedRequest, in_messages: list[Difference], tokenizer: Tokenizer
+) -> list[Difference]:
     """Sorts all changes by their place in the rendered prompt, since templates differ in where tools go."""
     first = [change] if (change := settings_change("namespace", earlier.namespace, later.namespace)) else []
     outside = [

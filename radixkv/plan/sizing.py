@@ -15,7 +15,7 @@ _FULL_RATE_MARGIN = 2  # a budget this far above the mean write rate also covers
 
 
 @dataclass(frozen=True)
-class Verdict:
+class TierVerdict:
     earns_its_place: bool
     best_with: Option
     best_without: Option
@@ -36,7 +36,7 @@ class Plan:
     curves: dict[str, list[Option]]  # a lower tier's curve is of that tier alone beneath the GPU
     both_tiers: Option | None
     recommended: Option
-    verdicts: dict[str, Verdict | None]  # None: no size within the limit is larger than the GPU pool
+    verdicts: dict[str, TierVerdict | None]  # None: no size within the limit is larger than the GPU pool
     recorded: bool  # by a server, whose page size is then `block_tokens`
     trace_notes: list[str]
     skipped_lines: int
@@ -181,9 +181,9 @@ def _best(options: list[Option]) -> Option:
     return max(options, key=lambda option: round(option.net_per_month, 2))
 
 
-def _verdict(tier: str, options: list[Option]) -> Verdict | None:
+def _verdict(tier: str, options: list[Option]) -> TierVerdict | None:
     having = [option for option in options if tier in option.size_bytes]
     if not having:
         return None
     with_it, without = _best(having), _best([option for option in options if tier not in option.size_bytes])
-    return Verdict(with_it is _best(options), with_it, without)
+    return TierVerdict(with_it is _best(options), with_it, without)

@@ -22,24 +22,24 @@ SHAPES = {
 }
 
 
-class Outcome(NamedTuple):
+class HitsAndWrites(NamedTuple):
     hit_ratio: float
     written_bytes: int
 
 
 def compare(
     requests: Sequence[TraceRequest], layout: KvLayout, capacities: dict[str, int]
-) -> tuple[Outcome, Outcome]:
+) -> tuple[HitsAndWrites, HitsAndWrites]:
     """HiCache's outcome and ours, with the same memory and disk, and no write budget."""
 
-    def run(eviction: str, wait_s: float) -> Outcome:
+    def run(eviction: str, wait_s: float) -> HitsAndWrites:
         points = point_pools(layout, capacities)
         result = replay(
             requests, CacheModel(capacities, eviction, layout=layout, points=points, point_wait_s=wait_s)
         )
         # Points count at their own size, since a trace's coarse blocks would pad them.
         kv_blocks = max(result.written_blocks["nvme"] - result.written_points * layout.point_blocks, 0)
-        return Outcome(
+        return HitsAndWrites(
             result.hit_ratio, kv_blocks * layout.block_bytes + result.written_points * layout.point_bytes
         )
 
