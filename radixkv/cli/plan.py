@@ -238,7 +238,7 @@ def _assumptions(engine: EngineProfile, recording: _Recording, given: _Given) ->
     """Data-parallel groups are planned as one cache, of the size of all their pools."""
     layout = engine.layout(engine.block_size)
     token_bytes, memory_token_bytes = layout.token_bytes, memory_bytes_per_token(layout)
-    own_bytes = (engine.gpu_tokens or 0) * engine.groups * memory_token_bytes
+    own_bytes = (engine.gpu_tokens or 0) * memory_token_bytes
     gpu_bytes = given.gpu_size.bytes(memory_token_bytes) if given.gpu_size else own_bytes
     if recording.engine and recording.engine.gpu_tokens:
         as_recorded = engine is recording.engine and abs(gpu_bytes - own_bytes) <= own_bytes / 100

@@ -127,6 +127,7 @@ def layout_of(
         layer_bytes = model.state_bytes(model_bytes, _element_bytes(state_dtype))
         parts.append(Part("state", 0, len(states) * layer_bytes))
         grid_tokens = math.lcm(model.state_chunk_tokens(), block_tokens)
+        lookahead_tokens = 0  # SGLang's tree does not look ahead for a model with states
     return KvLayout(block_tokens, tuple(parts), grid_tokens, lookahead_tokens)
 
 

@@ -12,14 +12,14 @@ _Small = Annotated[int, msgspec.Meta(ge=0, le=1 << 20)]
 
 
 class EngineProfile(msgspec.Struct, frozen=True, omit_defaults=True):
-    """The fields have the names of `engine` in /radixkv/stats. Sizes are one data-parallel group's."""
+    """The fields have the names of `engine` in /radixkv/stats."""
 
     model: str
     bytes_per_token: _Positive
     block_size: _Positive = DEFAULT_BLOCK_TOKENS
-    tp_size: _Positive = 1
+    tp_size: _Positive = 1  # the ranks of one data-parallel group
     groups: _Positive = 1
-    gpu_tokens: _Positive | None = None
+    gpu_tokens: _Positive | None = None  # of all groups
     prefill_tokens_per_s: Annotated[float, msgspec.Meta(gt=0)] | None = None
     parts: tuple[Part, ...] = ()  # may be left out for a model without resume points
     point_grid_tokens: _Small = 0

@@ -98,6 +98,10 @@ def test_windows_and_states_are_counted_apart(config, options, token_bytes, poin
     assert layout.point_bytes / MIB == pytest.approx(point_mib, abs=0.005)
 
 
+def test_a_model_with_states_never_looks_ahead():
+    assert layout_of(QWEN35_35B, mtp=True, lookahead_tokens=1).lookahead_tokens == 0
+
+
 @pytest.mark.parametrize(("release", "token_bytes"), [("0.5.23", 48 * 8 * KIB), ("1.0.1", 8 * 8 * KIB)])
 def test_only_later_releases_keep_gemma_3s_windows_apart(monkeypatch, release, token_bytes):
     monkeypatch.setattr(model_shape, "version", lambda _: release)
