@@ -1,6 +1,5 @@
 """`radixkv init`: the settings file that equals a command line of SGLang's."""
 
-import re
 from pathlib import Path
 
 import click
@@ -12,7 +11,7 @@ from radixkv.config.flags import SECRETS, server_flags
 from radixkv.config.loader import checked
 from radixkv.engine import cpu
 from radixkv.launch import command_line
-from radixkv.launch.command_line import reporting_faults, say
+from radixkv.launch.report import reporting_faults, say
 
 _ORDER = ("model", "host", "port", "sglang", "kv-cache")
 
@@ -40,7 +39,7 @@ def command(words: tuple[str, ...], config: Path | None, **options: str | None) 
         on_cpu = document.get("sglang.device") == "cpu"
         checked(document, lambda settings: server_flags(settings, cpu.FLAGS if on_cpu else None))
     variables = {key: "RADIXKV_" + key.split(".")[-1].upper().replace("-", "_") for key in _secrets(document)}
-    document.data = {name: _as_written(document.data[name]) for name in _ORDER if name in document.data}
+    document.data = {name: _escaped(document.data[name]) for name in _ORDER if name in document.data}
     for key, variable in variables.items():
         document.override(key, f"${{{variable}}}", "")
         say(f"the file reads {key} from the environment; set {variable}")
@@ -54,16 +53,10 @@ def _secrets(document: Document) -> list[str]:
     return [key for key in keys if document.get(key) is not None]
 
 
-def _as_written(value: JsonValue) -> JsonValue:
-    """Numbers lose their quotes, and text that looks like a variable is escaped."""
+def _escaped(value: JsonValue) -> JsonValue:
+    """Escapes text that the file would take for a variable."""
     if isinstance(value, dict):
-        return {name: _as_written(item) for name, item in value.items()}
+        return {name: _escaped(item) for name, item in value.items()}
     if isinstance(value, list):
-        return [*map(_as_written, value)]
-    if not isinstance(value, str):
-        return value
-    if re.fullmatch("0|-?[1-9][0-9]{0,17}", value):
-        return int(value)
-    if re.fullmatch(r"[0-9]+\.[0-9]+", value) and str(float(value)) == value:
-        return float(value)
-    return value.replace("${", "$${")
+        return [*map(_escaped, value)]
+    return value.replace("${", "$${") if isinstance(value, str) else value

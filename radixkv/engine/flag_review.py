@@ -1,16 +1,18 @@
 """Asks SGLang's own parser about flags, in a short-lived process, to keep the launcher small."""
 
 import argparse
+import io
 import os
 import subprocess
 import sys
 import tempfile
+from contextlib import redirect_stderr
 
 import msgspec
 
 from radixkv.config import ConfigError
 from radixkv.config.errors import did_you_mean
-from radixkv.config.flags import Flags
+from radixkv.config.flags import Flags, may_be_secret
 from radixkv.engine import cpu, home
 from radixkv.engine.arguments import command_line, sglang_parser
 
@@ -46,16 +48,27 @@ def review_with(parser: argparse.ArgumentParser, typed: TypedFlags, in_file: Fla
         try:
             name, action = _resolve(parser, name)
             value = _value(action, words)
-            command_line(parser, {name: value})
+            _try(parser, name, value)
             found.flags[name] = value
         except ConfigError as error:
             found.typed_faults[name] = error.cause
     for name, value in in_file.items():
         try:
-            command_line(parser, {name: value})
+            _try(parser, name, value)
         except ConfigError as error:
             found.file_faults[name] = error.cause
     return found
+
+
+def _try(parser: argparse.ArgumentParser, name: str, value: object) -> None:
+    """Parses one flag, since some are refused only then, such as one that a release has removed."""
+    words = command_line(parser, {"model-path": "any", name: value})
+    with redirect_stderr(io.StringIO()) as complaint:
+        try:
+            parser.parse_args(words)
+        except SystemExit:
+            cause = complaint.getvalue().rpartition("error: ")[2].strip()
+            raise ConfigError(cause if cause and not may_be_secret(name) else "SGLang refuses it") from None
 
 
 def _resolve(parser: argparse.ArgumentParser, name: str) -> tuple[str, argparse.Action]:

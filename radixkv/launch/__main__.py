@@ -23,8 +23,8 @@ from radixkv.config.loader import checked
 from radixkv.config.parallel import Parallelism
 from radixkv.config.section import HIDING
 from radixkv.engine import cpu, cuda, home
-from radixkv.launch import checks, command_line, model, sizes, supervisor
-from radixkv.launch.command_line import reporting_faults, say
+from radixkv.launch import checkpoint, checks, command_line, model, sizes, supervisor
+from radixkv.launch.report import reporting_faults, say
 
 # SGLang gives these models the page size that they need only when none is given, and else fails.
 _CHOOSE_THEIR_PAGE_SIZE = ("MiniMaxM3", "Step5")
@@ -68,9 +68,9 @@ def _check(settings: Settings, on_cpu: bool) -> tuple[Settings, Flags]:
     checks.check_tenant_ids(settings)
     checks.check_paths(settings)
     checks.check_extras(settings, flags)
-    folder = _downloaded(settings.model, flags.get("revision"))
-    draft = flags.get("speculative-draft-model-path")
-    is_here = folder and (not draft or _downloaded(draft, flags.get("speculative-draft-model-revision")))
+    folder = checkpoint.folder_of(settings.model, flags.get("revision"))
+    draft, revision = flags.get("speculative-draft-model-path"), flags.get("speculative-draft-model-revision")
+    is_here = folder and (not draft or checkpoint.folder_of(draft, revision))
     sizes.check(settings, flags, on_cpu, model.bytes_per_token(settings, flags) if is_here else None, folder)
     return settings, flags
 
@@ -110,10 +110,10 @@ def _with_model(settings: Settings, flags: Flags, on_cpu: bool) -> Flags:
     """Fetches the model's config, checks the sizes against it, and sets the flags that depend on it."""
     cache, flags = settings.kv_cache, dict(flags)
     token_bytes = model.bytes_per_token(settings, flags)
-    folder = _downloaded(settings.model, flags.get("revision"))
+    folder = checkpoint.folder_of(settings.model, flags.get("revision"))
     sizes.check(settings, flags, on_cpu, token_bytes, folder)
     is_default_page = not cache.block_size_is_set and settings.sglang.get("page-size") is None
-    if is_default_page and _architecture(folder).startswith(_CHOOSE_THEIR_PAGE_SIZE):
+    if is_default_page and checkpoint.architecture(folder).startswith(_CHOOSE_THEIR_PAGE_SIZE):
         flags.pop("page-size", None)
     if cache.gpu.size is None or not pool_follows_size(settings, on_cpu):
         return flags
@@ -121,28 +121,6 @@ def _with_model(settings: Settings, flags: Flags, on_cpu: bool) -> Flags:
         raise ConfigError("the bytes per token of this model are not known; give tokens", "kv-cache.gpu.size")
     tokens = sizes.group_pool_tokens(cache.gpu.size, token_bytes or 1, Parallelism.of(flags).groups)
     return flags | {"max-total-tokens": max(1, tokens // cache.block_size) * cache.block_size}
-
-
-def _downloaded(name: object, revision: object) -> Path | None:
-    """The model's folder, if it is on this machine."""
-    if os.path.isabs(str(name)):
-        return Path(str(name))
-    from huggingface_hub import errors, try_to_load_from_cache
-
-    try:
-        config = try_to_load_from_cache(
-            str(name), "config.json", revision=str(revision) if revision else None
-        )
-    except (errors.HFValidationError, OSError):
-        return None
-    return Path(config).parent if isinstance(config, str) else None
-
-
-def _architecture(folder: Path | None) -> str:
-    try:
-        return str(json.loads((folder / "config.json").read_bytes())["architectures"][0]) if folder else ""
-    except (OSError, ValueError, LookupError, TypeError):
-        return ""
 
 
 if __name__ == "__main__":

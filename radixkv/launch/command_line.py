@@ -6,9 +6,7 @@ The command line overrides SGLang's own `--config` file, which overrides our fil
 import json
 import os
 import re
-import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar, get_args
 
@@ -17,15 +15,15 @@ from pydantic import JsonValue
 
 from radixkv.config import ConfigError
 from radixkv.config.document import Document
-from radixkv.config.errors import printable
 from radixkv.config.flags import Flags, canonical
-from radixkv.config.loader import MOST_FAULTS, all_keys, flag_paths, path_or_name
+from radixkv.config.loader import all_keys, flag_paths, path_or_name
 from radixkv.config.parallel import Parallelism
 from radixkv.config.section import spelling
 from radixkv.config.settings import DEFAULT_TIERS, Tier
 from radixkv.engine import flag_review
 from radixkv.engine.flag_review import TypedFlags
 from radixkv.launch import hicache
+from radixkv.launch.report import say
 
 # Our options, each with its key, its placeholder and its help.
 OPTIONS = {
@@ -52,25 +50,6 @@ def with_options(command: _Command) -> _Command:
     text = "The same as FILE, or a file of flags as SGLang's own --config takes."
     click.option("--config", metavar="FILE", type=click.Path(path_type=Path), help=text)(command)
     return click.argument("words", metavar="[FILE] [SGLANG FLAGS]", nargs=-1, type=click.UNPROCESSED)(command)
-
-
-def say(message: str) -> None:
-    click.echo(f"radixkv: {printable(message)}", err=True)
-
-
-@contextmanager
-def reporting_faults() -> Iterator[None]:
-    """Prints a line for each ConfigError, and exits with status 2."""
-    try:
-        yield
-    except* ConfigError as faults:
-        for fault in faults.exceptions:
-            say(f"error: {fault}")
-        if len(faults.exceptions) >= MOST_FAULTS:
-            say(f"the check stopped after {MOST_FAULTS} faults")
-    else:
-        return
-    sys.exit(2)
 
 
 def read(
@@ -206,9 +185,19 @@ def _set_flag(document: Document, name: str, value: JsonValue, place: str) -> No
     if name == "model-path":
         document.override("model", path_or_name(str(value), Path.cwd()), place)
     elif name in _TOP_LEVEL:
-        document.override(name, value, place)
+        document.override(name, _with_numbers(value), place)
     else:
         for written in _flags_in(document):
             if canonical(written) == name:
                 document.remove(f"sglang.{written}")
-        document.override(f"sglang.{name}", flag_paths(name, value, Path.cwd()), place)
+        document.override(f"sglang.{name}", _with_numbers(flag_paths(name, value, Path.cwd())), place)
+
+
+def _with_numbers(value: JsonValue) -> JsonValue:
+    """Turns words into numbers as a file does: only where that keeps their spelling."""
+    if isinstance(value, list):
+        return [*map(_with_numbers, value)]
+    if isinstance(value, str) and re.fullmatch(r"-?[0-9]{1,18}(\.[0-9]+)?", value):
+        number = float(value) if "." in value else int(value)
+        return number if str(number) == value else value
+    return value

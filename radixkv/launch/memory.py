@@ -1,7 +1,5 @@
-"""How much memory a server on this machine may take, and what takes it besides the cache."""
+"""How much memory a server on this machine may take."""
 
-import json
-import math
 import os
 import re
 import shutil
@@ -62,23 +60,6 @@ def is_in_memory(folder: Path) -> bool:
     kinds = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
     kind = next((kinds[place] for place in (existing, *existing.parents) if place in kinds), None)
     return kind in ("tmpfs", "ramfs")
-
-
-def weights_bytes(model: Path, float_bytes: int) -> int:
-    """What a checkpoint's weights take once its 16- and 32-bit floats have that width; 0 if unknown."""
-    total = 0
-    for file in model.glob("model*.safetensors"):
-        try:
-            with file.open("rb") as stream:
-                header = json.loads(stream.read(min(int.from_bytes(stream.read(8), "little"), 2**27)))
-            header.pop("__metadata__", None)
-            for tensor in header.values():
-                start, end = tensor["data_offsets"]
-                is_float = tensor["dtype"] in ("F32", "F16", "BF16")
-                total += math.prod(tensor["shape"]) * float_bytes if is_float else end - start
-        except (OSError, ValueError, KeyError):
-            return 0  # SGLang will say what is wrong with the file
-    return total
 
 
 def _cgroup_limits(root: Path) -> Iterator[int]:

@@ -15,7 +15,7 @@ from radixkv.config.parallel import Parallelism
 from radixkv.config.size import format_bytes
 from radixkv.config.tenants import first_tenants
 from radixkv.engine import cuda
-from radixkv.launch import memory
+from radixkv.launch import checkpoint, memory
 
 
 class Claim(NamedTuple):
@@ -104,7 +104,7 @@ def _other_claims(
     claims = [Claim("", "the engine's processes", processes * memory.PROCESS_BYTES)]
     if cpu_model:
         float_bytes = 4 if str(flags.get("dtype")).lower() in ("float32", "float") else 2
-        weights_bytes = memory.weights_bytes(cpu_model, float_bytes) * parallelism.model_copies
+        weights_bytes = checkpoint.weights_bytes(cpu_model, float_bytes) * parallelism.model_copies
         claims.append(Claim("model", "the weights", weights_bytes // parallelism.nodes))
     if "nvme" in local_bytes and memory.is_in_memory(settings.kv_cache.nvme.path):
         claims.append(Claim("kv-cache.nvme.size", "the nvme tier, which is on tmpfs,", local_bytes["nvme"]))

@@ -80,7 +80,9 @@ def test_each_node_holds_its_share_of_the_replica(launch, machine, monkeypatch):
     assert "less than nnodes" in refusal(launch("", rest="sglang: {node-rank: 1}"))
 
 
-@pytest.mark.parametrize("groups", ["dp-size: 2", "tp-size: 2, dp-size: 2, enable-dp-attention: true"])
+@pytest.mark.parametrize(
+    "groups", ["dp-size: 2", "tp-size: 2, dp-size: 2, enable-dp-attention: true", "tp: 2, attn-dp-size: 2"]
+)
 def test_groups_divide_every_size_but_a_gpu_pool_in_tokens(launch, groups):
     rest = f"sglang: {{{groups}}}"
     launch("gpu: {size: 1024 tokens}, host-memory: {size: 4096 tokens}", rest=rest)

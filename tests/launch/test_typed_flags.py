@@ -47,8 +47,8 @@ def test_the_command_line_overrides_sglangs_file_which_overrides_ours(launch, tm
     )
     assert result.exit_code == 0
     assert launch.settings.kv_cache.mode == "shadow"
-    expected = {"random-seed": 3, "tp-size": "2", "log-level": "debug", "dtype": "bfloat16"}
-    assert launch.settings.sglang == expected | {"numa-node": ["0", "1"]}
+    expected = {"random-seed": 3, "tp-size": 2, "log-level": "debug", "dtype": "bfloat16"}
+    assert launch.settings.sglang == expected | {"numa-node": [0, 1]}
 
 
 def test_config_takes_either_kind_of_file(launch, tmp_path):
