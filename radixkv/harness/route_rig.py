@@ -21,9 +21,6 @@ class Service(NamedTuple):
     process: subprocess.Popen[bytes]
 
 
-Running = Service
-
-
 @contextmanager
 def running(
     command: Sequence[str], env: dict[str, str] | None = None, ready: str = "/health", port: int = 0

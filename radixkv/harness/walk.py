@@ -40,7 +40,7 @@ def tier_settings(gpu_tokens: int, tiers: Sequence[str] = TIERS) -> JsonObject:
 
 
 def plain_prompt(seed: int, tokens: int) -> list[int]:
-    """Random ids that any model takes, even one whose tokens are bytes, and that stand for no image."""
+    """Random ids that any model takes, and among which no seeded model has the mark of an image."""
     return seeded.prompt(seed, tokens, 256)
 
 

@@ -24,6 +24,7 @@ from radixkv.harness.walk import (
 )
 
 _NEW_TOKENS = 16
+_PICTURE_TOKENS = 100
 _SHOWN_FLAGS = ("device", "dtype", "kv_cache_dtype", "attention_backend", "page_size")
 
 
@@ -83,10 +84,12 @@ def _crowding(tokens: int) -> Callable[[Server, str], None]:
     return demote
 
 
-def _with_picture(seed: int, tokens: int) -> JsonObject:
-    """The fields that replace a request's ids with text around a picture of 100 tokens."""
-    text = "a" * (tokens // 2) + media.IMAGE + "b" * (tokens // 2 - 102)
-    return {"input_ids": None, "text": text, "image_data": media.noise(seed)}
+def _two_requests(tokens: int, picture: bool) -> list[tuple[list[int], JsonObject]]:
+    """The ids and further fields of two requests that differ only in their first half or picture."""
+    if picture:
+        ids = media.prompt(0, tokens // 2, tokens // 2 - _PICTURE_TOKENS)
+        return [(ids, {"image_data": media.noise(seed)}) for seed in (0, 1)]
+    return [(plain_prompt(seed, tokens // 2) + plain_prompt(2, tokens - tokens // 2), {}) for seed in (0, 1)]
 
 
 def tier_walk(
@@ -97,9 +100,9 @@ def tier_walk(
     Each hit puts the same bytes through the same kernels, so in any dtype it must equal the first hit.
     Last comes a prompt with another first half or picture, which must get another answer.
     """
-    ids = plain_prompt(0, prefix_tokens + TAIL_TOKENS)
-    fields, other_fields = (_with_picture(seed, len(ids)) if picture else {} for seed in (0, 1))
-    demote, sizes = overwriting(len(ids)), tier_settings(5 * prefix_tokens // 2)
+    tokens = prefix_tokens + TAIL_TOKENS
+    (ids, fields), (other_ids, other_fields) = _two_requests(tokens, picture)
+    demote, sizes = overwriting(tokens), tier_settings(5 * prefix_tokens // 2)
     if by_traffic:
         demote = _crowding(prefix_tokens + 64)
         sizes = merged(tier_settings(prefix_tokens + 96), {"kv-cache": {"eviction": "lru"}})
@@ -121,8 +124,8 @@ def tier_walk(
             gap = logprob_gap(step.reply, cold)
             yield Finding(step.name, problems, {"served": served, "gap_to_cold": gap})
 
-        other = server.generate(stranger(len(ids) // 2) + ids[len(ids) // 2 :], _NEW_TOKENS, **other_fields)
+        other = server.generate(other_ids, _NEW_TOKENS, **other_fields)
         problems = [] if _differences(other, cold) else ["the answer does not depend on the prefix"]
-        if other.cached_tokens > len(ids) // 2 + 1:
+        if other.cached_tokens > (tokens // 2 + 1 if picture else 0):
             problems.append(f"it reused {other.cached_tokens} tokens of a different prompt")
         yield Finding("another prefix", problems, {"gap_to_cold": logprob_gap(other, cold)})
