@@ -46,7 +46,8 @@ _DEFAULTS: dict[str, dict[str, int]] = {
     "qwen3_next": _DELTA_NET,
     "qwen3_5": _DELTA_NET,
 }
-# SGLang 0.5 keeps a pool for windows only for these families. Later releases do for every model.
+# SGLang 0.5 keeps a pool for windows only for these families. Later releases do for any model
+# that mixes window layers with full ones.
 _ALWAYS_WINDOWED = re.compile(
     "gptoss|gemma4|diffusiongemma|llama4|mimov2|step3p|granite(moe)?swa|iquestq1|laguna|mellum|museglimmer|beam"
 )
@@ -157,11 +158,12 @@ class _TextModel:
         return [layer for layer, found in enumerate(self._kinds) if found == kind]
 
     def has_window_pool(self) -> bool:
-        return _WINDOW in self._kinds and bool(
-            _ALWAYS_WINDOWED.search(self._family)
-            or self._text.get("is_hybrid_swa")
-            or (self._text.get("sliding_window") and not version("sglang").startswith("0."))
-        )
+        if _WINDOW not in self._kinds:
+            return False
+        if _ALWAYS_WINDOWED.search(self._family) or self._text.get("is_hybrid_swa"):
+            return True
+        is_mixed = set(self._kinds) == {_FULL, _WINDOW} and "sliding_window" in self._text
+        return is_mixed and not version("sglang").startswith("0.")
 
     def window_tokens(self) -> int:
         return self._count("sliding_window_size", "sliding_window", "window_size", "attention_chunk_size")

@@ -108,7 +108,7 @@ def _json(value: object, *, sort: bool = False) -> str:
 
 
 def turns(request: LoggedRequest) -> list[Message]:
-    """A plain prompt is treated as one message."""
+    """A request's messages. A plain prompt counts as one."""
     return (
         [{"role": "prompt", "content": request.prompt}]
         if isinstance(request.prompt, str)
@@ -217,6 +217,6 @@ def tools_change(old: list[JsonObject], new: list[JsonObject]) -> Difference | N
 
 
 def settings_change(cause: str, old: JsonObject, new: JsonObject) -> Difference | None:
-    """Names only: a salt may be a secret."""
+    """Names the settings that differ, without their values, since a salt may be a secret."""
     keys = sorted(key for key in old.keys() | new.keys() if old.get(key) != new.get(key))
     return Difference(cause, ", ".join(keys), "", "") if keys else None

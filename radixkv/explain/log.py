@@ -120,7 +120,7 @@ def _weight(seen: _Seen) -> int:
 
 
 def _phrases(request: LoggedRequest) -> Iterator[int]:
-    """Hashes that survive a change earlier in the prompt, as block ids do not. Namespaces stay apart."""
+    """Hashes of each message and phrase. Unlike block ids, they survive a change earlier in the prompt."""
     seed = namespace_hash(request)
     texts: Iterable[str] = [*map(repr, request.tools), *(turn["content"] for turn in turns(request))]
     for text in texts:

@@ -37,7 +37,7 @@ class Edit(NamedTuple):
 
 
 def common_prefix(first: Sequence[object], second: Sequence[object]) -> int:
-    """Bisects with slice comparisons, which run in C."""
+    """How many leading items are equal. It bisects, since slices compare at the speed of C."""
     low, high = 0, min(len(first), len(second))
     while low < high:
         middle = (low + high + 1) // 2
@@ -46,7 +46,7 @@ def common_prefix(first: Sequence[object], second: Sequence[object]) -> int:
 
 
 def edits(old: str, new: str) -> Iterator[Edit]:
-    """From left to right. The last one runs to the end if the texts never meet again."""
+    """The differences from left to right. The last runs to the end if the texts never meet again."""
     old_done = new_done = 0
     shared = common_prefix(old, new)
     while old_done + shared < len(old) or new_done + shared < len(new):

@@ -59,7 +59,7 @@ class Sizes(NamedTuple):
 
     @property
     def host_pool(self) -> int:
-        """The RAM to pay for. The few hits that a staging pool adds are not counted."""
+        """The RAM to pay for: the host-memory tier, or else the pool through which blocks reach the disk."""
         return self.host_memory or (int(self.gpu * STAGING_RATIO) if self.nvme else 0)
 
 

@@ -177,7 +177,7 @@ def _promising_pairs(traffic: Traffic, curves: dict[str, list[Option]], today: f
 
 
 def _best(options: list[Option]) -> Option:
-    """To the cent, so that rounding never buys a tier; a tie goes to the earlier, simpler option."""
+    """The option that saves the most, to the cent. A tie goes to the earlier, simpler one."""
     return max(options, key=lambda option: round(option.net_per_month, 2))
 
 

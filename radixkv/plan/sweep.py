@@ -39,8 +39,8 @@ def _simulate(trace: Trace, run: Run) -> Result:
     capacities = dict(run.capacities)
     model = CacheModel(capacities, run.policy, layout=run.layout, points=point_pools(run.layout, capacities))
     if run.written_blocks_per_day is not None:
-        # A budget lends a drive's first fill and an overdraft, which a short trace could live on. A plan must
-        # hold for months, so it has the budget of a full drive of one block: the rate, and one block on loan.
+        # A server's budget allows the drive's first fill and an overdraft, which would cover a short trace.
+        # A plan must hold for months, so it gets the rate alone, as for a full drive of one block.
         model.budget = WriteBudget(model.history, 1, run.written_blocks_per_day, used_blocks=1)
     return replay(trace, model)
 

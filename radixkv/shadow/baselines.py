@@ -13,7 +13,7 @@ from radixkv.policy.paths import Path, to_ids
 
 
 class LfuTree(BlockTree):
-    """The fewest uses since the block came in, then the least recent."""
+    """Evicts the block with the fewest uses since it came in, and of those the least recent."""
 
     _MOST_USES = math.inf
 
@@ -33,7 +33,7 @@ class LfuTree(BlockTree):
 
 
 class SlruTree(LfuTree):
-    """Blocks used once go before those used again; the least recent of each first."""
+    """Evicts blocks that were used once before those that were used again, the least recent first."""
 
     _MOST_USES = 2
 
@@ -48,7 +48,7 @@ class Future:
         self._uses = np.append(np.sort(ranks * self._never + numbers), np.iinfo(np.int64).max)
 
     def next_uses(self, ids: Ids, after: int) -> np.ndarray:
-        """Requests are numbered from 1. A block that none asks for again gets one past the last."""
+        """For each block, the number of the next request for it, from 1, or else one past the last."""
         ranks = np.minimum(self._ids.searchsorted(ids), len(self._ids) - 1)
         first = ranks * self._never
         numbers = self._uses[self._uses.searchsorted(first + after, "right")] - first
@@ -56,7 +56,7 @@ class Future:
 
 
 class BeladyTree(BlockTree):
-    """The block whose next use is farthest away."""
+    """Evicts the block whose next use is farthest away."""
 
     def __init__(
         self, history: History, capacity_blocks: int, *, above: BlockTree | None, future: Future

@@ -1,4 +1,4 @@
-"""What prod would hold, without the tensors."""
+"""A model of the prod cache without tensors: which blocks each tier would hold."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace

@@ -24,6 +24,8 @@ Progress = Callable[[float], None]
 _LOGGER_PREFIX = re.compile(
     r'[^{"]{0,100}?(\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z|[+-]\d\d:?\d\d)?)[^{"=]{0,200}(?=\{)'
 )
+_ARRAY = re.compile(r"\s*\[\s*(\{|$)")
+_ARRAY_ADVICE = "a JSON array; put one object on each line, as `jq -c '.[]'` does"
 _UNDECODED = re.compile("[\udc80-\udcff\0]")
 
 
@@ -132,7 +134,8 @@ def _record(line: str) -> JsonObject | BadLine:
     try:
         record = _parse(content[prefix.end() if prefix else 0 :], "each line must hold one whole object")
     except ValueError as error:
-        return BadLine(str(error), line[:200], is_cut=not line.endswith("\n"))
+        cause = _ARRAY_ADVICE if _ARRAY.match(content) else str(error)
+        return BadLine(cause, line[:200], is_cut=not line.endswith("\n"))
     return {"logged_at": prefix[1]} | record if prefix else record
 
 

@@ -52,7 +52,8 @@ class LogReader:
         for number, record in lines:
             if isinstance(record, BadLine):
                 refuse_text_log(self._name, record)
-                self.skipped.add(number, "cut short" if record.is_cut else "not JSON", record.cause)
+                reason, detail = ("cut short", "") if record.is_cut else ("no JSON object", record.cause)
+                self.skipped.add(number, reason, detail)
             elif _is_sglang_event(record):
                 yield from self._sglang_event(number, record)
             else:

@@ -60,7 +60,7 @@ class TraceRecorder:
             self._spool.put(lambda: self._line(request, engine))
 
     def recent(self) -> Iterator[bytes]:
-        """The window, a line at a time. Hashing happens here, so iterate off the event loop."""
+        """The latest requests, as lines of a trace. It hashes as it goes, so iterate off the event loop."""
         with self._lock:
             window = list(self._window)
         engine = self._engine()

@@ -221,7 +221,7 @@ def _call(call: JsonObject) -> JsonObject:
 
 
 def _tool(tool: JsonObject) -> JsonObject:
-    """Fields go in a fixed order, as the server's own parsing leaves them; a schema keeps its order."""
+    """A tool in OpenAI's shape, with its fields in the server's order. Its schema keeps its own order."""
     function = tool["function"] if isinstance(tool.get("function"), dict) else tool
     fields = {
         "name": function.get("name"),

@@ -22,6 +22,11 @@ QWEN3_8B = attention(36, 32, 8, 128)
 LLAMA_70B = attention(80, 64, 8, 128)
 DEEPSEEK_V3 = {"num_hidden_layers": 61, "kv_lora_rank": 512, "qk_rope_head_dim": 64}
 DEEPSEEK_V32 = DEEPSEEK_V3 | {"index_topk": 2048, "index_head_dim": 128, "num_nextn_predict_layers": 1}
+MINIMAX_INDEX = {
+    "sparse_index_dim": 128,
+    "sparse_attention_freq": [0] * 6 + [1] * 30,
+    "sparse_disable_index_value": [0] * 16 + [1] * 20,
+}
 GPT_OSS = attention(36, 64, 8, 64, model_type="gpt_oss", sliding_window=128)
 GEMMA_4 = attention(60, 32, 16, 256, model_type="gemma4_text", sliding_window=1024)
 GEMMA_4_PUBLISHED = GEMMA_4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 4}
@@ -66,6 +71,7 @@ def nemotron_super(*groups):
         (DEEPSEEK_V32, {"mtp": True}, 62 * (1152 + 132)),
         (DEEPSEEK_V32, {"kv_dtype": "fp8_e4m3"}, 61 * (656 + 132)),
         (DEEPSEEK_V32 | {"indexer_types": ["full"] + ["shared"] * 60}, {}, 61 * 1152 + 132),
+        (QWEN3_8B | {"sparse_attention_config": MINIMAX_INDEX}, {}, 144 * KIB + (30 + 10) * 256),
         (GPT_OSS, {"windows": False}, 72 * KIB),
         # SGLang gives room to the layers that have no attention, too.
         (nemotron_super(*[8] * 49, *[None] * 31), {}, 327_680),
@@ -107,6 +113,7 @@ def test_only_later_releases_keep_gemma_3s_windows_apart(monkeypatch, release, t
     monkeypatch.setattr(model_shape, "version", lambda _: release)
     text = attention(48, 16, 8, None, model_type="gemma3_text", hidden_size=3840, sliding_window=1024)
     assert layout_of({"text_config": text}).token_bytes == token_bytes
+    assert layout_of(text | {"layer_types": ["sliding_attention"] * 48}).token_bytes == 48 * 8 * KIB
 
 
 FP8 = {"type": "float", "num_bits": 8}

@@ -71,6 +71,7 @@ def test_a_bad_line_is_named_by_number(cli, tmp_path, monkeypatch, line, cause):
         ("t", b"\n\n", "no requests"),
         ("t", CLEAN.decode().encode("utf-16"), "not UTF-8"),
         ("t.gz", gzip.compress(CLEAN)[:-20], "cannot read"),
+        ("t", b'[\n {"timestamp": 1, "hash_ids": [1]},\n]', "a JSON array"),
         ("t", b'{"radixkv_trace": 2}', "only version 1"),
         ("t", b'{"matched_tokens": 0}', "decision log"),
         ("t", b'{"prompt": "hello"}', "--model"),
