@@ -61,10 +61,17 @@ _STATE_KEY = re.compile("mamba|^ssm_|^linear_(attn|conv|num)|^conv_(kernel|L_cac
 
 _FULL, _WINDOW, _STATE, _NEITHER = "full", "window", "state", "neither"
 _LAYER_KINDS = {
-    **dict.fromkeys(("full_attention", "attention", "deepseek_sparse_attention", "*"), _FULL),
+    **dict.fromkeys(("full_attention", "attention", "*"), _FULL),
     **dict.fromkeys(("sliding_attention", "chunked_attention"), _WINDOW),
     **dict.fromkeys(("linear_attention", "mamba", "M"), _STATE),
     **dict.fromkeys(("mlp", "moe", "-", "E"), _NEITHER),
+}
+# Layers that attend to every token and keep something more, each with a key that marks the known kind.
+_LAYERS_WITH_MORE = {
+    "indexed_attention": "index_topk",
+    "deepseek_sparse_attention": "index_topk",
+    "minimax_m3_sparse": "sparse_attention_config",
+    "hybrid": "ssm_multipliers",  # Falcon-H1's
 }
 
 
@@ -117,7 +124,7 @@ def layout_of(
     if index_bytes := model.index_bytes(full, model_bytes):
         parts.append(Part("indexer", index_bytes))
     if draft is not None:
-        parts.append(Part("draft", _TextModel(draft, ranks, kv_bytes).draft_bytes(model_bytes)))
+        parts.append(Part("draft", _TextModel(draft, ranks, kv_bytes).draft_bytes(model_bytes, mtp)))
     elif mtp:
         parts.append(Part("draft", model.mtp_bytes(model_bytes)))
     if window:
@@ -199,6 +206,10 @@ class _TextModel:
             heads = groups = _count(kda, "num_heads")
             head_dim = state_dim = _count(kda, "head_dim")
             kernel = _count(kda, "short_conv_kernel_size")
+        elif "linear_num_heads" in text:  # the same, as Transformers saves it
+            heads = groups = count("linear_num_heads")
+            head_dim = state_dim = count("linear_head_dim")
+            kernel = count("linear_conv_kernel_dim")
         elif "linear_num_value_heads" in text:
             heads, groups = count("linear_num_value_heads"), count("linear_num_key_heads")
             head_dim, state_dim = count("linear_value_head_dim"), count("linear_key_head_dim")
@@ -219,11 +230,13 @@ class _TextModel:
     def mtp_bytes(self, model_bytes: int) -> int:
         if _WINDOW in self._kinds:
             raise UnknownShapeError("the prediction layers of a sliding-window model are not known")
-        layers = self._count("num_nextn_predict_layers", "mtp_num_hidden_layers")
+        # A model with states drafts with one layer of full attention.
+        layers = 1 if _STATE in self._kinds else self._count("num_nextn_predict_layers")
         return layers * (self.attention_bytes([0]) + self.index_bytes([0], model_bytes))
 
-    def draft_bytes(self, model_bytes: int) -> int:
-        if self._text.get("num_nextn_predict_layers"):
+    def draft_bytes(self, model_bytes: int, mtp: bool) -> int:
+        """With `mtp`, a draft may be a whole model's checkpoint, of which only the prediction layers run."""
+        if mtp and (self._text.get("num_nextn_predict_layers") or _STATE in self._kinds):
             return self.mtp_bytes(model_bytes)
         if self.layers(_STATE) or self.has_window_pool():
             raise UnknownShapeError("its draft keeps windows or states")
@@ -236,9 +249,10 @@ class _TextModel:
             names = list(str(text.get("hybrid_override_pattern", ""))) or _list(text, "layers_block_type")
         else:
             names = self._layer_names(self._count("num_hidden_layers"))
-        if unknown := [name for name in names if str(name) not in _LAYER_KINDS]:
+        known = _LAYER_KINDS | {name: _FULL for name, key in _LAYERS_WITH_MORE.items() if key in text}
+        if unknown := [name for name in names if str(name) not in known]:
             raise UnknownShapeError(f"it has layers of the type {str(unknown[0])[:40]!r}")
-        kinds = [_LAYER_KINDS[str(name)] for name in names]
+        kinds = [known[str(name)] for name in names]
         state_key = next((key for key, value in text.items() if value and _STATE_KEY.search(key)), None)
         stated = text.keys() & {"layer_types", "layers_block_type", "hybrid_override_pattern"}
         if state_key and not stated and _STATE not in kinds and "falconh1" not in self._family:

@@ -33,7 +33,7 @@ GEMMA_4_PUBLISHED = GEMMA_4 | {"attention_k_eq_v": True, "num_global_key_value_h
 GEMMA_4_SAVED = GEMMA_4 | {
     "per_layer_config": {f"{n:02}": {"head_dim": 512, "num_key_value_heads": 4} for n in range(5, 60, 6)}
 }
-QWEN35_35B = attention(40, 16, 2, 256, model_type="qwen3_5_moe_text", mtp_num_hidden_layers=1)
+QWEN35_35B = attention(40, 16, 2, 256, model_type="qwen3_5_moe_text")
 QWEN35_27B = attention(64, 24, 4, 256, model_type="qwen3_5_text", linear_num_value_heads=48)
 MAMBA2 = {"mamba_num_heads": 64, "mamba_head_dim": 64, "n_groups": 8, "ssm_state_size": 128, "conv_kernel": 4}
 NEMOTRON_NANO = (
@@ -43,6 +43,13 @@ KDA = {"num_heads": 32, "head_dim": 128, "short_conv_kernel_size": 4}
 KIMI_LINEAR = DEEPSEEK_V3 | {
     "num_hidden_layers": 27,
     "linear_attn_config": KDA | {"kda_layers": [n for n in range(1, 27) if n % 4]},
+}
+KIMI_LINEAR_SAVED = DEEPSEEK_V3 | {
+    "num_hidden_layers": 27,
+    "layer_types": ["linear_attention"] * 20 + ["full_attention"] * 7,
+    "linear_num_heads": 32,
+    "linear_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
 }
 
 
@@ -68,6 +75,7 @@ def nemotron_super(*groups):
         (QWEN3_8B, {"draft": attention(1, 32, 8, 128)}, 148 * KIB),
         (DEEPSEEK_V3, {"ranks": 8}, 8 * 70_272),
         (DEEPSEEK_V32, {}, 61 * (1152 + 132)),
+        (DEEPSEEK_V32 | {"layer_types": ["indexed_attention"] * 61}, {}, 61 * (1152 + 132)),
         (DEEPSEEK_V32, {"mtp": True}, 62 * (1152 + 132)),
         (DEEPSEEK_V32, {"kv_dtype": "fp8_e4m3"}, 61 * (656 + 132)),
         (DEEPSEEK_V32 | {"indexer_types": ["full"] + ["shared"] * 60}, {}, 61 * 1152 + 132),
@@ -96,6 +104,8 @@ def test_a_model_without_resume_points(config, options, expected):
         (QWEN35_27B, {}, 65_536, 146.81, 64),
         (NEMOTRON_NANO, {}, 6_144, 46.81, 128),
         (KIMI_LINEAR, {}, 8_064, 41.41, 64),
+        (KIMI_LINEAR_SAVED, {}, 8_064, 41.41, 64),
+        (QWEN35_35B, {"mtp": True, "draft": QWEN35_35B}, 22 * KIB, 61.41, 64),
     ],
 )
 def test_windows_and_states_are_counted_apart(config, options, token_bytes, point_mib, grid_tokens):
@@ -163,6 +173,7 @@ def test_a_config_may_hold_infinity(tmp_path, encoding):
         (QWEN3_8B | {"num_hidden_layers": 10**9}, {}, "layers"),
         (QWEN3_8B | {"head_dim": float("inf")}, {}, "head_dim"),
         (QWEN3_8B | {"num_key_value_heads": [4, 8]}, {}, "num_key_value_heads"),
+        (QWEN3_8B | {"layer_types": ["indexed_attention"] * 36}, {}, "'indexed_attention'"),
         (QWEN3_8B | {"layer_types": ["conv"] * 36}, {}, "'conv'"),
         (QWEN3_8B | {"layer_types": ["full_attention"]}, {}, "each layer"),
         (QWEN3_8B | {"layer_types": ["mamba"] * 36}, {}, "attends to every token"),
