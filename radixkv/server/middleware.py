@@ -6,6 +6,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from radixkv.config.flags import as_switch
 from radixkv.config.tenants import WRITING_FLAGS
+from radixkv.policy import Signals
 from radixkv.server import context, headers
 from radixkv.server.access import Target
 from radixkv.server.context import RequestContext
@@ -50,7 +51,7 @@ class ContextMiddleware:
 
     async def _open(self, request: Request, target: Target, caller: Caller) -> RequestContext:
         try:
-            hints, memory_only = headers.hints(request.headers), headers.memory_only(request.headers)
+            hints, memory_only = self._hints(request), headers.memory_only(request.headers)
         except ValueError as error:
             raise HTTPException(400, str(error)) from None
         if memory_only and self._writing:
@@ -73,6 +74,15 @@ class ContextMiddleware:
         if opened.tenant is not None and opened.api == "responses":
             _keep_to_own_responses(opened, opened.tenant, target)
         return opened
+
+    def _hints(self, request: Request) -> Signals:
+        """Reads the hints in the headers. A malformed one raises ValueError in prod, and is else ignored."""
+        try:
+            return headers.hints(request.headers)
+        except ValueError:
+            if self._server.settings.kv_cache.mode == "prod":
+                raise
+            return Signals()
 
     async def _read(self, request: Request) -> bytes:
         limit_bytes, chunks, size_bytes = self._body_size.amount, [], 0

@@ -82,6 +82,10 @@ class ServerState:
         return self.engine.layout if self.engine else KvLayout.plain(self.settings.kv_cache.block_size, 0)
 
     @property
+    def drops_billing_line(self) -> bool:
+        return self.settings.kv_cache.mode == "prod" and not self.settings.kv_cache.keep_billing_header
+
+    @property
     def shares_remote(self) -> bool:
         """Whether other replicas and groups can restore this one's blocks from the remote tier."""
         tiers = self.engine.capacities if self.engine else self.settings.kv_cache.tiers

@@ -8,9 +8,9 @@ import xxhash
 
 from radixkv.config.json_types import JsonObject
 from radixkv.core import wire
+from radixkv.core.billing_line import drop_from_request
 from radixkv.tenancy import named
 from radixkv.traces.request_log import LoggedRequest, parse_request
-from radixkv.traces.request_tokens import without_billing_line
 
 CONVERSATION_HEADER = "x-radixkv-conversation-id"
 _OPENING_ITEMS = 1024  # characters or token ids that stand for a conversation without messages
@@ -34,7 +34,7 @@ class RoutedRequest:
         """A number from 0 to 1 that is the same for every turn of a conversation, on every router."""
         opening: object = self.conversation
         if opening is None and self.prompt is not None:
-            messages = without_billing_line(self.prompt).messages
+            messages = _without_billing_line(self.prompt).messages
             first = next((i for i, message in enumerate(messages) if message["role"] == "user"), 0)
             opening = messages[: first + 1] or (self.prompt.prompt or "")[:_OPENING_ITEMS]
         return xxhash.xxh3_64_intdigest(ascii(opening).encode()) / 2**64
@@ -94,7 +94,11 @@ def as_seen_by(status: wire.Status, prompt: LoggedRequest) -> LoggedRequest:
             absent = {key: value for key, value in blank["function"].items() if key not in tool["function"]}
             tools.append(blank | {"function": tool["function"] | absent})
         prompt = replace(prompt, tools=tools)
-    return without_billing_line(prompt) if status.drops_billing_line else prompt
+    return _without_billing_line(prompt) if status.drops_billing_line else prompt
+
+
+def _without_billing_line(prompt: LoggedRequest) -> LoggedRequest:
+    return replace(prompt, messages=drop_from_request({"messages": prompt.messages})["messages"])
 
 
 def _joined(message: JsonObject) -> JsonObject:

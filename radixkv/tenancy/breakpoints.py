@@ -3,15 +3,20 @@
 Anything else that is wrong with the request is skipped here, and left for its route to refuse.
 """
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 
+from pydantic import TypeAdapter
+
 from radixkv.config.json_types import JsonObject
+from radixkv.config.section import Duration
 
 MOST_BREAKPOINTS = 4
 SHORT_S, LONG_S = 300, 3600
 
 # Claude Code adds a scope. It cannot widen anything here, where the API key decides who shares.
 _KEYS = {"type", "ttl", "scope"}
+_DURATION = TypeAdapter[float](Duration)
 
 
 @dataclass(slots=True)
@@ -93,16 +98,23 @@ def _mark(found: Outline, owner: JsonObject, *place: object) -> None:
         raise _malformed(place, ': expected {"type": "ephemeral"}, with an optional "ttl"')
     if control.get("type") != "ephemeral":
         raise _malformed(place, '.type: must be "ephemeral"')
-    ttl = control.get("ttl")
-    if ttl not in (None, "5m", "1h"):
-        raise _malformed(place, '.ttl: must be "5m" or "1h"')
-    ttl_s, last = LONG_S if ttl == "1h" else SHORT_S, len(found.blocks) - 1
+    ttl_s, last = _lifetime_s(control.get("ttl"), place), len(found.blocks) - 1
     if found.marks.get(last, ttl_s) != ttl_s:
         raise _malformed(place, ".ttl: the block that it falls on already has a breakpoint with another ttl")
     if ttl_s > next(reversed(found.marks.values()), ttl_s):
         raise _malformed(place, '.ttl: "1h" may not follow "5m"; the order is tools, system, messages')
     if last >= 0:
         found.marks[last] = ttl_s
+
+
+def _lifetime_s(ttl: object, place: tuple[object, ...]) -> int:
+    """The shorter of the two priced lifetimes that covers `ttl`, which gateways write in any unit."""
+    if ttl is None:
+        return SHORT_S
+    with suppress(ValueError):
+        if 0 < (seconds := _DURATION.validate_python(ttl)) <= LONG_S and not isinstance(ttl, bool):
+            return SHORT_S if seconds <= SHORT_S else LONG_S
+    raise _malformed(place, '.ttl: must be a time of up to an hour, such as "5m", "300s" or "1h"')
 
 
 def _malformed(place: tuple[object, ...], cause: str) -> ValueError:

@@ -13,7 +13,6 @@ import numpy as np
 import orjson
 
 from radixkv.config.json_types import JsonObject
-from radixkv.core.billing_line import drop_billing_line
 from radixkv.tenancy.breakpoints import Outline
 
 # The most markup expected between two strings of one structure.
@@ -56,7 +55,7 @@ def _ends(request: Outline, prompt: bytes, wanted: Sequence[int]) -> list[int]:
         if index == request.head:
             reader.skip_to(tools_end)
         if isinstance(block, str):
-            reader.text(drop_billing_line(block) if index == request.tools else block)
+            reader.text(block)
         else:
             reader.structure(block)
         # Some templates put the tools after the system prompt, whose breakpoint must still cover them.

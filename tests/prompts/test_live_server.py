@@ -131,6 +131,24 @@ def test_a_request_for_no_tokens_only_warms_the_cache(server, stream):
         message(server, system, max_tokens=-1)
 
 
+def test_the_billing_line_goes_wherever_it_is_and_the_rest_stays(server):
+    def line(nonce):
+        return f"x-anthropic-billing-header: cc_version=9.9.{nonce}; cch={nonce};"
+
+    text, turns, client = fresh(100), [user("a")], openai_client(server)
+    blocks = [{"type": "text", "text": part} for part in ("First.", line(1), text)]
+    clean = message(server, [blocks[0], blocks[2]], turns)[0]
+    usage = message(server, blocks, turns)[0]
+    assert usage.cache_read_input_tokens + usage.input_tokens == clean.input_tokens
+    assert usage.input_tokens <= BLOCK
+    system = {"role": "system", "content": f"First.\n{line(2)} {text}"}
+    chat = client.chat.completions.create(model="m", messages=[system, *turns], max_tokens=1).usage
+    response = client.responses.create(
+        model="m", instructions=system["content"], input="a", max_output_tokens=4
+    )
+    assert chat.prompt_tokens == response.usage.input_tokens == clean.input_tokens
+
+
 def test_held_prefixes_survive_a_flood_that_evicts_an_unheld_one(server):
     held, unheld = fresh(200), fresh(200)
     written = message(server, marked(held))[0].cache_creation_input_tokens

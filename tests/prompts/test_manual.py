@@ -8,7 +8,7 @@ import yaml
 
 from radixkv.harness import seeded
 from radixkv.harness.server import ServerError
-from tests.prompts.chat_model import tokenizer, words
+from tests.prompts.chat_model import words
 
 pytestmark = pytest.mark.server
 
@@ -17,12 +17,6 @@ MANUAL = (Path(__file__).parents[2] / "docs/prompt-caching.md").read_text(encodi
 
 def examples(language):
     return re.findall(rf"```{language}\n(.*?)```", MANUAL, re.DOTALL)
-
-
-@pytest.fixture
-def chat_flags(tmp_path):
-    tokenizer().save_pretrained(tmp_path / "tokenizer")
-    return {"skip-tokenizer-init": False, "tokenizer-path": str(tmp_path / "tokenizer")}
 
 
 def test_the_examples_work(serve, tmp_path):
@@ -56,5 +50,10 @@ def test_outside_prod_nothing_is_held_or_charged_as_a_write(serve, chat_flags):
     usage = server.post("/v1/messages", request)["usage"]
     assert not usage.get("cache_creation_input_tokens")
     assert usage["input_tokens"] > 150
+    turns = [{"role": "user", "content": "a", "cache_control": {"type": "ephemeral", "ttl": "?"}}] * 5
+    odd = {"model": "m", "max_tokens": 1, "messages": turns, "prompt_cache_key": 7}
+    assert server.http.post(
+        "/v1/chat/completions", json=odd, headers={"x-radixkv-returns-in": "?"}
+    ).is_success
     with pytest.raises(ServerError, match=r"needs kv-cache\.mode: prod"):
         server.post("/radixkv/invalidate", {"everything": True})

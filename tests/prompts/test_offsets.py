@@ -89,7 +89,7 @@ def test_a_result_is_not_taken_for_the_argument_that_it_repeats(template, result
 
 def test_what_the_template_leaves_out_ends_where_the_last_block_did():
     messages = [
-        {"role": "system", "content": "x-anthropic-billing-header: cch=1;\nBe brief."},
+        {"role": "system", "content": "Be brief."},
         {"role": "user", "content": "Call look."},
         {"role": "assistant", "content": "<think>a secret</think>\nDone."} | MARK,
         calling(city="Oslo") | MARK,
@@ -127,7 +127,9 @@ def test_the_top_level_breakpoint_falls_on_the_last_block_and_counts_once():
             r'messages\.0\.content\.1\.cache_control\.ttl: "1h" may not follow',
         ),
         (chat(text("a", "1h"), **MARK), "already has a breakpoint with another ttl"),
-        (chat(text("a", ["5m"])), 'must be "5m" or "1h"'),
+        (chat(text("a", ["5m"])), "must be a time of up to an hour"),
+        (chat(text("a", "3601s")), "must be a time of up to an hour"),
+        (chat(text("a", True)), "must be a time of up to an hour"),
         (chat(cache_control={"type": "forever"}), 'must be "ephemeral"'),
         (chat(cache_control={"type": "ephemeral", "tll": "1h"}), "optional"),
         ({"tools": [{"cache_control": "ephemeral"}]}, r"tools\.0\.cache_control"),
@@ -136,6 +138,14 @@ def test_the_top_level_breakpoint_falls_on_the_last_block_and_counts_once():
 def test_a_malformed_breakpoint_is_named(body, cause):
     with pytest.raises(ValueError, match=cause):
         outline(body)
+
+
+@pytest.mark.parametrize(
+    ("ttl", "ttl_s"),
+    [("300s", 300), ("30 sec", 300), (300, 300), ("10m", 3600), ("3600s", 3600), ("1H", 3600)],
+)
+def test_a_ttl_in_any_unit_gets_the_shortest_lifetime_that_covers_it(ttl, ttl_s):
+    assert outline(chat(text("a", ttl))).marks == {0: ttl_s}
 
 
 KEYS = [

@@ -16,7 +16,7 @@ from sglang.srt.utils import auth
 from starlette.routing import Route
 from starlette.types import ASGIApp, Scope
 
-from radixkv.config import roles, runtime
+from radixkv.config import runtime
 from radixkv.core.commands import RPC_METHOD
 from radixkv.engine.http import dispatch, replica
 from radixkv.engine.http.prefixes import SglangPrefixes
@@ -42,7 +42,7 @@ def install() -> None:
     if settings.kv_cache.mode == "prod":
         app.add_middleware(FlushMiddleware, server.channel)
     try:
-        prompt_cache = PromptCache(app, server, SglangPrefixes(app.state, roles.role(settings)))
+        prompt_cache = PromptCache(app, server, SglangPrefixes(app.state, server))
     except (OSError, sqlite3.Error) as error:
         raise runtime.refusal(f"state: cannot read holds.sqlite in {settings.state}: {error}") from error
     dispatch.current = dispatch.Dispatcher(server, prompt_cache)

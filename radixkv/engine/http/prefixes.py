@@ -11,7 +11,10 @@ from sglang.srt.managers.tokenizer_manager import TokenizerManager
 from starlette.datastructures import State
 from transformers import PreTrainedTokenizerBase
 
+from radixkv.config import roles
+from radixkv.core.billing_line import drop_from_request
 from radixkv.server.port import Prefix
+from radixkv.server.state import ServerState
 from radixkv.tenancy.breakpoints import outline
 from radixkv.tenancy.breakpoints_offsets import Offsets
 
@@ -30,9 +33,10 @@ def offsets_for(tokenizer: PreTrainedTokenizerBase) -> Offsets:
 class SglangPrefixes:
     """Implements `server.port.Prefixes`."""
 
-    def __init__(self, state: State, role: str | None) -> None:
+    def __init__(self, state: State, server: ServerState) -> None:
         """`state` is the app's, which SGLang fills in as it starts."""
-        self._state, self._role = state, role
+        self._state, self._role = state, roles.role(server.settings)
+        self._drops_billing_line = server.drops_billing_line
         self._reading: asyncio.Task[None] | None = None
         self.offsets: Offsets | None = None
 
@@ -98,6 +102,8 @@ class SglangPrefixes:
             raise ValueError("messages cannot be located with this model's tokenizer; give input_ids or text")
         system = [] if prefix.system is None else [{"role": "system", "content": prefix.system}]
         messages = system + (prefix.messages or [])
+        if self._drops_billing_line:
+            messages = drop_from_request({"messages": messages})["messages"]
         blocks = outline({"tools": prefix.tools, "messages": messages})
         # Templates lay out the last turn in their own way, and some want a user's turn.
         if not messages or messages[-1].get("role") not in ("user", "tool"):

@@ -110,7 +110,7 @@ class _ReplicaRoutes:
                 server.residency.unsubscribe(outbox.put)
 
     def _status(self) -> wire.Status:
-        manager, server, cache = _manager(), self._server, self._settings.kv_cache
+        manager, server = _manager(), self._server
         leaving = self._draining or manager.gracefully_exit
         return wire.Status(
             state="draining" if leaving else "ready" if manager.is_ready() else "starting",
@@ -120,7 +120,7 @@ class _ReplicaRoutes:
             block_tokens=server.layout.block_tokens,
             lookahead_tokens=server.layout.lookahead_tokens,
             needs_points=bool(server.layout.point_bytes),
-            drops_billing_line=self._prod and not cache.keep_billing_header,
+            drops_billing_line=server.drops_billing_line,
             blank_tool=_BLANK_TOOL,
             identity=keys.digest(server.identity.model).hex() if server.identity.model else "",
             remote=server.shares_remote,

@@ -14,7 +14,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from radixkv.config import runtime
 from radixkv.config.json_types import JsonObject
-from radixkv.core import messages
+from radixkv.core import billing_line, messages
 from radixkv.server import context
 from radixkv.server.access import FOR_TENANTS, access
 from radixkv.server.context import RequestContext
@@ -35,6 +35,7 @@ _CHAT = ("/v1/chat/completions", "/v1/messages", "/v1/messages/count_tokens")
 _NAMING = (*_CHAT, "/v1/responses")
 _READINESS = ("/health", "/health_generate", "/ready")
 _NO_TOKENS = re.compile(rb'"max_tokens"\s*:\s*0')
+_BILLING_NAME = billing_line.NAME.encode()
 _SWEEP_S = 0.5
 
 
@@ -43,7 +44,7 @@ class PromptCache:
         """Adds its routes and its layer to the app. Raises OSError or sqlite3.Error."""
         settings = server.settings
         self._file = file = HoldsFile(settings.state / "holds.sqlite")
-        self._prefixes = prefixes
+        self._prefixes, self._drops_billing_line = prefixes, server.drops_billing_line
         self._manager = manager = (
             HoldManager(settings, file, server.channel.tell) if settings.kv_cache.mode == "prod" else None
         )
@@ -102,10 +103,8 @@ class PromptCache:
             try:
                 if self._warming and owner is None and scope.get("path", "").endswith(_READINESS):
                     raise RefusedError(503, "the pins are being computed")
-                if owner and owner.path == "/v1/messages" and self._manager and _NO_TOKENS.search(owner.raw):
-                    _allow_no_tokens(owner)
-                if owner and owner.path in FOR_TENANTS and b"cache" in owner.raw and owner.body:
-                    await self._prepare(owner, owner.body)
+                if owner is not None and owner.path in FOR_TENANTS:
+                    await self._prepare(owner)
             except ValueError as error:
                 answer = refusal(scope, 400, str(error))
             except RefusedError as error:
@@ -114,20 +113,28 @@ class PromptCache:
 
         return prepared
 
-    async def _prepare(self, owner: RequestContext, body: JsonObject) -> None:
-        if not isinstance(body.get("prompt_cache_key"), str | None):
-            raise ValueError("prompt_cache_key: expected a string")
-        if (name := named.name_in(body)) is not None:
+    async def _prepare(self, owner: RequestContext) -> None:
+        """Rewrites a request's body and reads its breakpoints. The body is parsed only if it may need that."""
+        if b"cache" in owner.raw and owner.body and (name := named.name_in(owner.body)) is not None:
             if owner.path not in _NAMING:
                 raise ValueError("cached_content: only chat completions, messages and responses take it")
             cache = self._named.find(name)
             owner.memory_only |= cache.memory_only
-            owner.replace_body(body := cache.completed(body, owner.api))
-        if owner.path in _CHAT and b"cache_control" in owner.raw:
-            outline = breakpoints.outline(body)
-            if outline.marks and self._manager is not None and body.get("input_ids") is None:
-                owner.outline = outline
-                await self._prefixes.read_vocabulary()
+            owner.replace_body(cache.completed(owner.body, owner.api))
+        if self._manager is None:
+            return  # outside prod the rest are hints that change nothing, and so cannot be wrong
+        if self._drops_billing_line and _BILLING_NAME in owner.raw.lower() and owner.body:
+            owner.replace_body(billing_line.drop_from_request(owner.body))
+        if owner.path == "/v1/messages" and _NO_TOKENS.search(owner.raw):
+            _allow_no_tokens(owner)
+        if b"cache" in owner.raw and (body := owner.body):
+            if not isinstance(body.get("prompt_cache_key"), str | None):
+                raise ValueError("prompt_cache_key: expected a string")
+            if owner.path in _CHAT and b"cache_control" in owner.raw:
+                outline = breakpoints.outline(body)
+                if outline.marks and body.get("input_ids") is None:
+                    owner.outline = outline
+                    await self._prefixes.read_vocabulary()
 
     async def _invalidate(self, request: Request) -> JsonObject:
         await self._restored.wait()  # a named cache is found by its hold
