@@ -1,27 +1,14 @@
 """The calls that the tests of prompt caching make, through the vendors' own clients where there is one."""
 
-import itertools
-import time
 from functools import cache as remembered
 
 import anthropic
-import openai
 from google import genai
 
-from radixkv.harness import seeded
-from tests.prompts.chat_model import words
+from tests.live import anthropic_client, bearer, fresh_ids, fresh_text
 
 BLOCK, GPU, NVME = 16, 1024, 4096
 SHORT, LONG = {"type": "ephemeral"}, {"type": "ephemeral", "ttl": "1h"}
-_seeds = itertools.count()
-
-
-def fresh(count):
-    return words(next(_seeds), count)
-
-
-def fresh_ids(count):
-    return seeded.prompt(next(_seeds), count, 256)
 
 
 def admin(server, method, path, body=None):
@@ -29,7 +16,7 @@ def admin(server, method, path, body=None):
 
 
 def call(server, method, path, body=None, tenant="acme"):
-    return server.http.request(method, path, json=body, headers={"authorization": f"Bearer {tenant}-key"})
+    return server.http.request(method, path, json=body, headers=bearer(f"{tenant}-key"))
 
 
 def invalidate(server, **scope):
@@ -52,18 +39,14 @@ def user(content):
 
 def message(server, system=anthropic.omit, messages=None, tenant="acme", **fields):
     """The usage, and the tokens that the engine really reused, by tier."""
-    client = anthropic.Anthropic(base_url=server.url, api_key=f"{tenant}-key", max_retries=0)
-    fields = {"model": "m", "max_tokens": 1, "messages": messages or [user(fresh(20))]} | fields
+    client = anthropic_client(server, f"{tenant}-key")
+    fields = {"model": "m", "max_tokens": 1, "messages": messages or [user(fresh_text(20))]} | fields
     raw = client.messages.with_raw_response.create(system=system, **fields)
     return raw.parse().usage, server.decision(raw.headers["x-radixkv-request-id"])["tiers"]
 
 
 def reused(server, system, **fields):
     return sum(message(server, system, **fields)[1].values())
-
-
-def openai_client(server, tenant="acme"):
-    return openai.OpenAI(base_url=f"{server.url}/v1", api_key=f"{tenant}-key", max_retries=0)
 
 
 @remembered  # a client closes its connections when it is collected
@@ -83,16 +66,9 @@ def generate(server, ids, tenant="acme"):
 def flood(server, tenant="acme"):
     """Each prompt comes twice, so that it is worth more than a prefix that came once."""
     for _ in range(NVME * 3 // 2 // 512):
-        ids = fresh_ids(513)
+        ids = fresh_ids(513, 256)
         generate(server, ids, tenant)
         generate(server, ids, tenant)
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def state_bytes(server):

@@ -1,7 +1,5 @@
 """The table of holds, its file, and a named cache's storage, on a clock of our own."""
 
-import asyncio
-
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -102,30 +100,30 @@ def test_the_counts_are_those_of_the_union_of_the_paths(steps):
         assert {hold.name for hold in holds.through(block)} == {n for n in model if block in model[n]}
 
 
-def test_the_file_is_private_made_on_need_and_forgets_what_is_deleted(tmp_path):
+async def test_the_file_is_private_made_on_need_and_forgets_what_is_deleted(tmp_path):
     name = tmp_path / "state/holds.sqlite"
     file = HoldsFile(name)
     file.delete("hold", "none")
-    asyncio.run(file.settle())
+    await file.settle()
     assert not name.parent.exists()
     file.put("named", "a", b"a secret" * 2000)
     file.put("hold", "a", b"path", 5)
-    asyncio.run(file.settle())
+    await file.settle()
     file.renew("hold", "a", 9)
     file.delete("named", "a")
-    asyncio.run(file.settle())
+    await file.settle()
     assert HoldsFile(name).load("hold") == [("a", 9, b"path")]
     for part in name.parent.iterdir():
         assert b"secret" not in part.read_bytes()
         assert part.stat().st_mode & 0o077 == 0
 
 
-def test_a_file_that_cannot_be_written_says_why(tmp_path):
+async def test_a_file_that_cannot_be_written_says_why(tmp_path):
     (tmp_path / "state").touch()
     file = HoldsFile(tmp_path / "state/holds.sqlite")
     file.put("pin", "a", b"")
     with pytest.raises(NotSavedError, match="cannot write its state"):
-        asyncio.run(file.settle())
+        await file.settle()
 
 
 def test_storage_is_split_by_day_and_stops_at_the_expiry():

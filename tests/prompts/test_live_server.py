@@ -10,7 +10,7 @@ from google import genai
 
 from radixkv.harness import seeded
 from radixkv.tenancy import ledger
-from tests.live import anthropic_client
+from tests.live import anthropic_client, fresh_ids, fresh_text, openai_client
 from tests.prompts.chat_model import tokenizer, words
 from tests.prompts.clients import (
     BLOCK,
@@ -20,22 +20,19 @@ from tests.prompts.clients import (
     SHORT,
     admin,
     call,
-    eventually,
     figures,
     flood,
-    fresh,
-    fresh_ids,
     gemini,
     generate,
     invalidate,
     marked,
     message,
-    openai_client,
     pins_computed,
     reused,
     state_bytes,
     user,
 )
+from tests.waiting import eventually
 
 pytestmark = pytest.mark.server
 
@@ -49,16 +46,14 @@ TENANTS = {
 
 
 @pytest.fixture(scope="module")
-def shared(serve_module, tmp_path_factory):
+def shared(serve_module, chat_flags, tmp_path_factory):
     folder = tmp_path_factory.mktemp("prompts")
-    tokenizer().save_pretrained(folder / "tokenizer")
     (folder / "pinned.txt").write_text(f"\ufeff{PINNED}\r\n\r\n", encoding="utf-8")
     sizes = {"gpu": GPU, "host-memory": GPU * 3 // 2, "nvme": NVME}
     return serve_module(
         {tier: {"size": f"{tokens} tokens"} for tier, tokens in sizes.items()},
-        sglang={
-            "skip-tokenizer-init": False,
-            "tokenizer-path": str(folder / "tokenizer"),
+        sglang=chat_flags
+        | {
             "admin-api-key": "admin-key",
             "served-model-name": "m",
             "lora-paths": [f"red={seeded.adapter(1)}"],
@@ -79,8 +74,8 @@ def server(shared):
 
 @pytest.mark.smoke
 def test_breakpoints_are_written_once_then_read_as_a_conversation_grows(server):
-    tools = [{"name": "look", "description": fresh(40), "input_schema": {"type": "object"}}]
-    system, turns = fresh(100), [user(fresh(50))]
+    tools = [{"name": "look", "description": fresh_text(40), "input_schema": {"type": "object"}}]
+    system, turns = fresh_text(100), [user(fresh_text(50))]
     plain = message(server, system, turns, tenant="other", tools=tools)[0]
     assert (plain.cache_creation_input_tokens, plain.cache_read_input_tokens) == (0, 0)
 
@@ -91,33 +86,33 @@ def test_breakpoints_are_written_once_then_read_as_a_conversation_grows(server):
     assert 32 <= split.ephemeral_5m_input_tokens <= 96
     assert first.input_tokens < 2 * BLOCK
 
-    turns += [{"role": "assistant", "content": fresh(30)}, user(fresh(30))]
+    turns += [{"role": "assistant", "content": fresh_text(30)}, user(fresh_text(30))]
     second = message(server, marked(system, LONG), turns, tools=tools, cache_control=SHORT)[0]
     assert second.cache_read_input_tokens >= first.cache_creation_input_tokens
     assert 48 <= second.cache_creation.ephemeral_5m_input_tokens <= 96
     assert second.cache_creation.ephemeral_1h_input_tokens == 0
 
-    chat = openai_client(server).chat.completions.create
+    chat = openai_client(server, "acme-key").chat.completions.create
     request = {"model": "m", "max_tokens": 1, "prompt_cache_key": "any", "n": 2}
-    system = {"role": "system", "content": marked(fresh(100))}
-    written = chat(messages=[system, user(fresh(50))], **request).usage.prompt_tokens_details
+    system = {"role": "system", "content": marked(fresh_text(100))}
+    written = chat(messages=[system, user(fresh_text(50))], **request).usage.prompt_tokens_details
     assert written.cached_tokens == 0
     assert 96 <= written.cache_write_tokens <= 112
     options = {"stream": True, "stream_options": {"include_usage": True}}
-    read = list(chat(messages=[system, user(fresh(50))], **request, **options))[
+    read = list(chat(messages=[system, user(fresh_text(50))], **request, **options))[
         -1
     ].usage.prompt_tokens_details
     assert read.cache_write_tokens == 0
     assert read.cached_tokens >= written.cache_write_tokens
 
-    cache = gemini(server).caches.create(model="m", config={"contents": [fresh(100)]})
+    cache = gemini(server).caches.create(model="m", config={"contents": [fresh_text(100)]})
     named = chat(messages=[user("why")], **request, extra_body={"cached_content": cache.name})
     assert named.usage.prompt_tokens_details.cached_tokens >= cache.usage_metadata.total_token_count
 
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_request_for_no_tokens_only_warms_the_cache(server, stream):
-    system, messages = marked(fresh(100)), anthropic_client(server, "acme-key").messages
+    system, messages = marked(fresh_text(100)), anthropic_client(server, "acme-key").messages
     request = {"model": "m", "max_tokens": 0, "system": system, "messages": [user("a")]}
     if stream:
         with messages.stream(**request) as events:
@@ -135,7 +130,7 @@ def test_the_billing_line_goes_wherever_it_is_and_the_rest_stays(server):
     def line(nonce):
         return f"x-anthropic-billing-header: cc_version=9.9.{nonce}; cch={nonce};"
 
-    text, turns, client = fresh(100), [user("a")], openai_client(server)
+    text, turns, client = fresh_text(100), [user("a")], openai_client(server, "acme-key")
     blocks = [{"type": "text", "text": part} for part in ("First.", line(1), text)]
     clean = message(server, [blocks[0], blocks[2]], turns)[0]
     usage = message(server, blocks, turns)[0]
@@ -150,15 +145,15 @@ def test_the_billing_line_goes_wherever_it_is_and_the_rest_stays(server):
 
 
 def test_held_prefixes_survive_a_flood_that_evicts_an_unheld_one(server):
-    held, unheld = fresh(200), fresh(200)
+    held, unheld = fresh_text(200), fresh_text(200)
     written = message(server, marked(held))[0].cache_creation_input_tokens
     message(server, unheld)
-    cache = gemini(server).caches.create(model="m", config={"contents": [fresh(200)]})
+    cache = gemini(server).caches.create(model="m", config={"contents": [fresh_text(200)]})
     cold = admin(
         server,
         "PUT",
         "/radixkv/pins/cold",
-        {"system": (text := fresh(200)), "tenant": "acme", "tier": "nvme"},
+        {"system": (text := fresh_text(200)), "tenant": "acme", "tier": "nvme"},
     )
     flood(server)
     assert message(server, PINNED)[1]["gpu"] >= 96
@@ -170,7 +165,7 @@ def test_held_prefixes_survive_a_flood_that_evicts_an_unheld_one(server):
 
 
 def test_a_held_prefix_bills_as_a_read_even_when_it_is_computed_again(server):
-    system = marked(fresh(100))
+    system = marked(fresh_text(100))
     written = message(server, system)[0].cache_creation_input_tokens
     admin(server, "POST", "/radixkv/evict", {"tier": "host-memory"})
     admin(server, "POST", "/radixkv/tiers/nvme", {"enabled": False})
@@ -182,26 +177,26 @@ def test_a_held_prefix_bills_as_a_read_even_when_it_is_computed_again(server):
 
 
 def test_a_hold_over_the_quota_is_refused_and_not_charged(server):
-    usage = message(server, marked(fresh(100)), [user(marked(fresh(300)))], tenant="small")[0]
+    usage = message(server, marked(fresh_text(100)), [user(marked(fresh_text(300)))], tenant="small")[0]
     assert 96 <= usage.cache_creation_input_tokens <= 112
-    assert message(server, marked(fresh(200)), tenant="small")[0].cache_creation_input_tokens == 0
+    assert message(server, marked(fresh_text(200)), tenant="small")[0].cache_creation_input_tokens == 0
     with pytest.raises(genai.errors.ClientError, match="the quota on nvme") as refused:
-        gemini(server, "small").caches.create(model="m", config={"contents": [fresh(200)]})
+        gemini(server, "small").caches.create(model="m", config={"contents": [fresh_text(200)]})
     assert refused.value.status == "RESOURCE_EXHAUSTED"
 
 
 def test_pins_have_a_budget_and_never_starve_a_request(server):
-    pin = {"system": fresh(120), "tenant": "other"}
+    pin = {"system": fresh_text(120), "tenant": "other"}
     assert admin(server, "PUT", "/radixkv/pins/a", pin).json()["tokens"] in (112, 128)
     for name in ("a", "b"):
-        over = admin(server, "PUT", f"/radixkv/pins/{name}", pin | {"system": fresh(200)})
+        over = admin(server, "PUT", f"/radixkv/pins/{name}", pin | {"system": fresh_text(200)})
         assert over.status_code == 409
         assert "the budget for pins on gpu" in over.text
     listed = admin(server, "GET", "/radixkv/pins").json()
     assert [item["name"] for item in listed["pins"]] == ["a", "greeting"]
     assert sum(item["tokens"] for item in listed["pins"]) == listed["budget"]["gpu"]["used_tokens"] <= GPU / 4
 
-    assert generate(server, fresh_ids(GPU - 2 * BLOCK))["completion_tokens"] == 1
+    assert generate(server, fresh_ids(GPU - 2 * BLOCK, 256))["completion_tokens"] == 1
     assert reused(server, pin["system"], tenant="other") >= 112
     flood(server)
     assert message(server, pin["system"], tenant="other")[1]["gpu"] >= 112
@@ -215,10 +210,10 @@ def test_pins_have_a_budget_and_never_starve_a_request(server):
 
 
 def test_a_named_cache_is_made_used_extended_metered_and_deleted(server):
-    client, text = gemini(server), fresh(150)
+    client, text = gemini(server), fresh_text(150)
     tool = {"name": "look", "parameters": {"type": "OBJECT", "properties": {"type": {"type": "STRING"}}}}
     config = {
-        "system_instruction": fresh(20),
+        "system_instruction": fresh_text(20),
         "contents": [text],
         "tools": [{"function_declarations": [tool]}],
     }
@@ -227,16 +222,16 @@ def test_a_named_cache_is_made_used_extended_metered_and_deleted(server):
     assert (cache.expire_time - cache.create_time).total_seconds() == pytest.approx(600)
     assert message(server, extra_body=naming)[0].cache_read_input_tokens == tokens > 200
     nested = {"extra_body": {"google": naming}}
-    chat = openai_client(server).chat.completions.create(
+    chat = openai_client(server, "acme-key").chat.completions.create(
         model="m", messages=[user("a")], max_tokens=1, extra_body=nested
     )
     assert chat.usage.prompt_tokens_details.cached_tokens >= tokens
-    response = openai_client(server).responses.create(
+    response = openai_client(server, "acme-key").responses.create(
         model="m", input="b", max_output_tokens=4, extra_body=naming
     )
     assert response.usage.input_tokens_details.cached_tokens >= tokens
 
-    second = client.caches.create(model="m", config={"contents": [fresh(40)]})
+    second = client.caches.create(model="m", config={"contents": [fresh_text(40)]})
     assert [c.name for c in client.caches.list(config={"page_size": 1})] == sorted([cache.name, second.name])
     assert client.caches.update(name=cache.name, config={"ttl": "7200s"}).expire_time > cache.expire_time
     assert client.caches.get(name=cache.name).display_name == "book"
@@ -270,12 +265,12 @@ def test_a_named_cache_is_made_used_extended_metered_and_deleted(server):
 def test_nothing_of_a_memory_only_request_is_saved(server):
     pins_computed(server)
     before, header = state_bytes(server), {"x-radixkv-memory-only": "true"}
-    assert message(server, marked(fresh(100)), tenant="private")[0].cache_creation_input_tokens >= 96
-    assert message(server, marked(fresh(100)), extra_headers=header)[0].cache_creation_input_tokens >= 96
-    gemini(server, "private").caches.create(model="m", config={"contents": [fresh(100)]})
-    cache = gemini(server, **header).caches.create(model="m", config={"contents": [fresh(100)]})
+    assert message(server, marked(fresh_text(100)), tenant="private")[0].cache_creation_input_tokens >= 96
+    assert message(server, marked(fresh_text(100)), extra_headers=header)[0].cache_creation_input_tokens >= 96
+    gemini(server, "private").caches.create(model="m", config={"contents": [fresh_text(100)]})
+    cache = gemini(server, **header).caches.create(model="m", config={"contents": [fresh_text(100)]})
     assert reused(server, anthropic.omit, extra_body={"cached_content": cache.name}) >= 96
-    pin = {"system": fresh(50), "tenant": "private"}
+    pin = {"system": fresh_text(50), "tenant": "private"}
     assert admin(server, "PUT", "/radixkv/pins/p", pin | {"tier": "nvme"}).status_code == 400
     assert admin(server, "PUT", "/radixkv/pins/p", pin).is_success  # this commits all that waits
     assert state_bytes(server) == before
@@ -284,7 +279,7 @@ def test_nothing_of_a_memory_only_request_is_saved(server):
 
 
 def test_invalidation_removes_what_it_names_and_no_more(server):
-    shared, first, second = fresh(60), fresh(60), fresh(60)
+    shared, first, second = fresh_text(60), fresh_text(60), fresh_text(60)
     cases = {
         "first": {"messages": [user(marked(first))]},
         "second": {"messages": [user(marked(second))]},
@@ -315,9 +310,9 @@ def test_invalidation_removes_what_it_names_and_no_more(server):
 
 def test_concurrent_and_abandoned_requests_leave_the_counts_right(server):
     pins_computed(server)
-    before, system = figures(server), marked(fresh(100))
+    before, system = figures(server), marked(fresh_text(100))
     with suppress(anthropic.APIStatusError):
-        message(server, marked(fresh(GPU + 100)))
+        message(server, marked(fresh_text(GPU + 100)))
     with ThreadPoolExecutor(4) as pool:
         usages = [usage for usage, _ in pool.map(lambda _: message(server, system), range(4))]
     tokens = max(usage.cache_creation_input_tokens for usage in usages)
@@ -332,17 +327,17 @@ def test_malformed_fields_get_a_400_in_the_shape_of_their_api(server):
     with pytest.raises(anthropic.BadRequestError, match=r"system\.0\.cache_control\.ttl") as refused:
         message(server, marked("a", {"type": "ephemeral", "ttl": "2h"}))
     assert refused.value.body["error"]["type"] == "invalid_request_error"
-    chat = openai_client(server).chat.completions.create
+    chat = openai_client(server, "acme-key").chat.completions.create
     for field in ("cache_control", "prompt_cache_key", "cached_content"):
         with pytest.raises(openai.BadRequestError, match=field) as refused:
             chat(model="m", messages=[user("a")], extra_body={field: 7})
         assert field in refused.value.body["message"]
-    content = {"model": "m", "contents": [{"parts": [{"text": fresh(40)}]}]}
+    content = {"model": "m", "contents": [{"parts": [{"text": fresh_text(40)}]}]}
     for body, cause in [
         (content | {"ttl": "5m"}, "ttl: expected seconds"),
         (content | {"expireTime": "2001-01-01T00:00:00Z"}, "in the next 30 days"),
         (content | {"contents": [{"parts": [{"text": "a"}]}]}, "the least is one block"),
-        (content | {"contents": [{"parts": [{"text": fresh(GPU * 2)}]}]}, "a prompt must have fewer"),
+        (content | {"contents": [{"parts": [{"text": fresh_text(GPU * 2)}]}]}, "a prompt must have fewer"),
         (content | {"toolConfig": {}}, "toolConfig: this field is not supported"),
         (content | {"model": "m:unknown"}, "unknown"),
         ([], "a JSON object"),
@@ -359,7 +354,7 @@ def test_malformed_fields_get_a_400_in_the_shape_of_their_api(server):
 
 
 def test_holds_and_invalidation_outlast_a_crash(server):
-    kept, gone, pinned, book, secret = (fresh(100) for _ in range(5))
+    kept, gone, pinned, book, secret = (fresh_text(100) for _ in range(5))
     written = message(server, marked(kept, LONG))[0].cache_creation_input_tokens
     message(server, marked(gone), tenant="other")
     cache = gemini(server).caches.create(model="m", config={"contents": [book]})

@@ -26,56 +26,55 @@ def cache_of(embedder, clock=lambda: 0, **ttls_s):
     return AnswerCache(SemanticCache(mode="prod", ttl=100), embedder, ttls_s, clock)
 
 
-def ask(cache, namespace="", question=ASKED):
-    found = asyncio.run(cache.look_up(namespace, question))
+async def ask(cache, namespace="", question=ASKED):
+    found = await cache.look_up(namespace, question)
     cache.store(namespace, question, found, ANSWER, "id")
     return found.outcome
 
 
-def test_an_answer_expires_despite_hits_and_sooner_for_a_tenant_with_a_ttl(embedder):
+async def test_an_answer_expires_despite_hits_and_sooner_for_a_tenant_with_a_ttl(embedder):
     now_s = 0
     cache = cache_of(embedder, lambda: now_s, brief=10)
     outcomes = []
     for now_s in (0, 9, 10, 100):  # noqa: B007
-        outcomes.append((ask(cache), ask(cache, "brief")))
+        outcomes.append((await ask(cache), await ask(cache, "brief")))
     assert outcomes == [("miss", "miss"), ("hit", "hit"), ("hit", "miss"), ("miss", "miss")]
 
 
-def test_clearing_a_namespace_spares_the_others(embedder):
+async def test_clearing_a_namespace_spares_the_others(embedder):
     cache = cache_of(embedder)
-    assert [ask(cache, "a"), ask(cache, "b")] == ["miss", "miss"]
+    assert [await ask(cache, "a"), await ask(cache, "b")] == ["miss", "miss"]
     cache.clear("a")
-    assert [ask(cache, "a"), ask(cache, "b")] == ["miss", "hit"]
+    assert [await ask(cache, "a"), await ask(cache, "b")] == ["miss", "hit"]
 
 
-def test_an_answer_begun_before_a_clear_is_not_kept(embedder):
+async def test_an_answer_begun_before_a_clear_is_not_kept(embedder):
     cache = cache_of(embedder)
-    found = asyncio.run(cache.look_up("", ASKED))
+    found = await cache.look_up("", ASKED)
     cache.clear()
     cache.store("", ASKED, found, ANSWER, "id")
-    assert ask(cache) == "miss"
+    assert await ask(cache) == "miss"
 
 
-def test_a_stuck_embedder_holds_a_bounded_queue_and_a_clear_overtakes_it(embedder, monkeypatch):
+async def test_a_stuck_embedder_holds_a_bounded_queue_and_a_clear_overtakes_it(embedder, monkeypatch):
     cache, release, embed = cache_of(embedder), threading.Event(), embedder.embed
-    ask(cache)
+    await ask(cache)
     monkeypatch.setattr(embedder, "embed", lambda text: release.wait() and embed(text))
 
-    async def crowd():
-        waiting = [asyncio.create_task(cache.look_up("", ASKED)) for _ in range(MOST_WAITING)]
-        await asyncio.sleep(0)
-        extra = await cache.look_up("", ASKED)
-        cache.clear()
-        release.set()
-        return extra.reason, {found.outcome for found in await asyncio.gather(*waiting)}
-
-    assert asyncio.run(crowd()) == ("busy", {"miss"})
+    waiting = [asyncio.create_task(cache.look_up("", ASKED)) for _ in range(MOST_WAITING)]
+    await asyncio.sleep(0)
+    extra = await cache.look_up("", ASKED)
+    cache.clear()
+    release.set()
+    assert (extra.reason, {found.outcome for found in await asyncio.gather(*waiting)}) == ("busy", {"miss"})
 
 
-def test_a_failing_embedder_is_bypassed_and_the_question_stays_out_of_the_log(embedder, monkeypatch, caplog):
+async def test_a_failing_embedder_is_bypassed_and_the_question_stays_out_of_the_log(
+    embedder, monkeypatch, caplog
+):
     monkeypatch.setattr(embedder, "embed", lambda text: {}[text])
     cache = cache_of(embedder)
-    assert ask(cache) == "bypassed"
+    assert await ask(cache) == "bypassed"
     assert cache.stats()["bypassed_total"]["error"] == 1
     assert "KeyError" in caplog.text
     assert "Peru" not in caplog.text

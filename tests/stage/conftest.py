@@ -2,7 +2,6 @@
 
 import asyncio
 import threading
-import time
 from array import array
 
 import httpx
@@ -15,21 +14,9 @@ from radixkv.core import keys, wire
 from radixkv.core.layout import KvLayout
 from radixkv.stage import hosts
 from radixkv.stage.router import Router
+from tests.waiting import eventually
 
 ADMIN = "admin-key"
-
-
-def wait_until(condition, timeout_s=60):
-    deadline = time.monotonic() + timeout_s
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.02)
-    return result
-
-
-@pytest.fixture(scope="session")
-def until():
-    return wait_until
 
 
 class Stub:
@@ -128,8 +115,8 @@ class Rig:
         client.hosts, client.admin = known, {"authorization": f"Bearer {admin_key}"}
         self._stops += [lambda: self.run(runner.cleanup()), client.close]
         if wait:
-            wait_until(lambda: all(host.state != "down" for host in known.values()))
-            wait_until(lambda: client.get("/health").is_success)
+            eventually(lambda: all(host.state != "down" for host in known.values()))
+            eventually(lambda: client.get("/health").is_success)
         return client
 
     def close(self):

@@ -1,15 +1,13 @@
 """`route`, `stage`, `hosts`, `metrics` and `probe`, and the files that we ship for them."""
 
-import json
 import socket
 from pathlib import Path
 
 import pytest
 import yaml
 from aiohttp import web
-from click.testing import CliRunner
 
-from radixkv.cli import main, route
+from radixkv.cli import route
 from radixkv.cli.route import parse_host
 from radixkv.config import load
 from radixkv.core import wire
@@ -21,16 +19,11 @@ from radixkv.telemetry import Decision, Stats
 ROOT = Path(__file__).parents[2]
 
 
-def cli(*arguments, exit_code=0, key="admin-key"):
-    env = {"RADIXKV_API_KEY": key, "RADIXKV_ADMIN_KEY": ""}
-    result = CliRunner().invoke(main, list(map(str, arguments)), env=env, catch_exceptions=False)
-    assert result.exit_code == exit_code, result.output
-    return result.output
-
-
 @pytest.fixture(autouse=True)
-def _this_process_keeps_torch(monkeypatch):
-    monkeypatch.setattr(route, "_hide_torch", lambda: None)
+def _surroundings(monkeypatch):
+    monkeypatch.setenv("RADIXKV_API_KEY", "admin-key")
+    monkeypatch.setenv("RADIXKV_ADMIN_KEY", "")
+    monkeypatch.setattr(route, "_hide_torch", lambda: None)  # other tests in this process need it
 
 
 def rows(output):
@@ -70,12 +63,12 @@ def test_addresses_as_people_paste_them(text, name, url):
         (f"stage {ROOT}/configs/stage.yaml --host 0.0.0.0", "admin-api-key"),
     ],
 )
-def test_bad_arguments_are_refused_with_their_cause(arguments, cause, monkeypatch):
+def test_bad_arguments_are_refused_with_their_cause(cli, arguments, cause, monkeypatch):
     monkeypatch.setattr(route, "serve", lambda *_: pytest.fail("it would have served"))
     assert cause in cli(*arguments.split(), exit_code=2)
 
 
-def test_the_manuals_commands_are_accepted(monkeypatch, tmp_path):
+def test_the_manuals_commands_are_accepted(cli, monkeypatch, tmp_path):
     served = []
     monkeypatch.setattr(route, "serve", lambda router, *_: served.append(router))
     monkeypatch.setattr(route, "layout", lambda *_: KvLayout.plain(16, 46_080))
@@ -89,7 +82,7 @@ def test_the_manuals_commands_are_accepted(monkeypatch, tmp_path):
     assert [len(router.hosts) for router in served] == [2, 2, 2, 1]
 
 
-def test_a_port_in_use_is_named(rig):
+def test_a_port_in_use_is_named(cli, rig):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         arguments = (f"127.0.0.1:{rig.stub('a').port}", "--port", taken.getsockname()[1])
         assert "cannot listen" in cli("route", *arguments, exit_code=2)
@@ -132,7 +125,7 @@ def test_sums_weigh_by_tokens_and_leave_out_modelled_hits_and_prefill_replicas()
     assert {name: own["replicas"] for name, own in stage["releases"].items()} == {"r": 2, "old": 1}
 
 
-def test_hosts_and_metrics_compare_releases_through_a_router_or_without_one(rig):
+def test_hosts_and_metrics_compare_releases_through_a_router_or_without_one(cli, rig):
     stubs = [rig.stub("a", release="old"), rig.stub("b", release="new"), rig.stub("c")]
     for stub, stats in zip(
         stubs, [snapshot("old", [50, 70]), snapshot("new", [90], state="slow")], strict=False
@@ -147,14 +140,14 @@ def test_hosts_and_metrics_compare_releases_through_a_router_or_without_one(rig)
     stubs[2].stop()
     url, direct = str(router.base_url), [f"127.0.0.1:{stub.port}" for stub in stubs]
     assert "b ready new prod nvme 25% (slow) 1 GiB 90.0% 1" in rows(cli("hosts", url))
-    assert [host["state"] for host in json.loads(cli("hosts", *direct, "--json"))] == ["up", "up", "down"]
+    assert [host["state"] for host in cli("hosts", *direct, "--json")] == ["up", "up", "down"]
     compared = {"old prod 1 2 60.0% 20 ms 20 ms", "new (canary, 10%) prod 1 1 90.0% 20 ms 20 ms"}
     assert compared < set(rows(cli("metrics", url)))
     assert "Summed over 2 of 3 hosts" in cli("metrics", *direct)
-    assert "refused the key" in cli("hosts", url, key="no", exit_code=2)
+    assert "refused the key" in cli("hosts", url, env={"RADIXKV_API_KEY": "no"}, exit_code=2)
 
 
-def test_a_server_that_reports_no_cached_tokens_is_timed_instead(rig):
+def test_a_server_that_reports_no_cached_tokens_is_timed_instead(cli, rig):
     async def answer(request):
         if request.path == "/v1/models":
             return web.json_response({"data": [{"id": "[b]m\x1b[2J", "owned_by": "vllm"}]})
@@ -172,7 +165,7 @@ def test_a_server_that_reports_no_cached_tokens_is_timed_instead(rig):
 
 
 @pytest.mark.parametrize(("status", "cause"), [(401, "refused the key"), (200, "OpenAI-compatible?")])
-def test_a_probe_of_something_else_gets_one_clear_line(rig, status, cause):
+def test_a_probe_of_something_else_gets_one_clear_line(cli, rig, status, cause):
     async def answer(request):
         return web.Response(status=status, text="<html>")
 

@@ -12,23 +12,17 @@ import numpy as np
 import psutil
 import pytest
 import yaml
-from click.testing import CliRunner
 
-from radixkv.cli import main
 from radixkv.config import load, runtime
 from radixkv.engine import cpu, cuda
 from radixkv.harness import seeded, warm
 from radixkv.harness.route_rig import routed, running
 from radixkv.harness.server import free_port, merged
+from tests.programs import how_to_get
 from tests.prompts.chat_model import tokenizer, words
+from tests.waiting import eventually
 
 pytestmark = pytest.mark.server
-
-
-def cli(*arguments):
-    result = CliRunner().invoke(main, [*arguments, "--json"], catch_exceptions=False)
-    assert result.exit_code == 0, result.output
-    return json.loads(result.stdout)
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +46,7 @@ def stock_sglang(model, folder):
 
 
 def llama_cpp(model, folder):
-    program = shutil.which("llama-server") or pytest.skip("llama-server is not on the PATH")
+    program = shutil.which("llama-server") or pytest.skip(how_to_get("llama-server"))
     write_gguf(folder / "tiny.gguf")
     return running([program, "-m", str(folder / "tiny.gguf"), "-t", "1", "--chat-template", "chatml"])
 
@@ -87,7 +81,7 @@ def write_gguf(path):
 @pytest.mark.parametrize(
     ("start", "name", "salts"), [(stock_sglang, "SGLang", True), (llama_cpp, "llama.cpp", False)]
 )
-def test_a_server_is_probed_and_then_shadowed(start, name, salts, model, tmp_path):
+def test_a_server_is_probed_and_then_shadowed(cli, start, name, salts, model, tmp_path):
     cache = {
         "tiers": ["gpu", "nvme"],
         "gpu": {"size": "256 tokens"},
@@ -97,7 +91,7 @@ def test_a_server_is_probed_and_then_shadowed(start, name, salts, model, tmp_pat
     (tmp_path / "shadow.yaml").write_text(yaml.safe_dump({"model": str(model), "kv-cache": cache}))
     with ExitStack() as stack:
         url = stack.enter_context(start(model, tmp_path)).url
-        found = cli("probe", url)
+        found = cli("probe", url, "--json")
         assert (found["server"], found["mode"], bool(found["version"])) == (name, None, True)
         assert all(found["supports"][api] for api in ("chat", "completions", "messages", "streaming"))
         prefix = found["prefix"]
@@ -115,7 +109,7 @@ def test_a_server_is_probed_and_then_shadowed(start, name, salts, model, tmp_pat
             )
             replies.append(reply.json())
         assert replies[3]["choices"] == replies[4]["choices"]
-        stats = cli("metrics", router.url)
+        stats = cli("metrics", router.url, "--json")
         assert (stats["mode"], stats["requests"]) == ("shadow", 4)
         assert 0.4 < stats["hit_rate"] < 0.5
         assert stats["tiers"]["nvme"]["matched_tokens"] > 0 < stats["engine_cached_tokens"]
@@ -124,7 +118,7 @@ def test_a_server_is_probed_and_then_shadowed(start, name, salts, model, tmp_pat
     assert [line["action"] for line in log] == ["miss", "would_reuse_prefix"] * 2
 
 
-def test_the_shipped_stage_starts_with_one_command_and_leaves_nothing_behind(tmp_path, until):
+def test_the_shipped_stage_starts_with_one_command_and_leaves_nothing_behind(tmp_path):
     shipped = yaml.safe_load((Path(__file__).parents[2] / "configs/stage.yaml").read_text())
     own = {
         "kv-cache": {"nvme": {"path": "./kv-${RADIXKV_REPLICA}", "size": "64MiB"}},
@@ -134,14 +128,14 @@ def test_the_shipped_stage_starts_with_one_command_and_leaves_nothing_behind(tmp
     (tmp_path / "stage.yaml").write_text(yaml.safe_dump(merged(shipped, seeded.settings(), own, keys)))
     command = [sys.executable, "-m", "radixkv", "stage", str(tmp_path / "stage.yaml")]
     with (
-        running(command, warm.ENVIRONMENT, port=until(three_free_ports)) as stage,
+        running(command, warm.ENVIRONMENT, port=eventually(three_free_ports)) as stage,
         httpx.Client(timeout=120) as http,
     ):
 
         def hosts():
             return http.get(f"{stage.url}/radixkv/stats", headers={"x-api-key": "admin"}).json()["hosts"]
 
-        until(lambda: [host["state"] for host in hosts()] == ["ready"] * 2, 300)
+        eventually(lambda: [host["state"] for host in hosts()] == ["ready"] * 2, 300)
         body = {"input_ids": seeded.prompt(1, 257), "sampling_params": {"max_new_tokens": 1}}
         assert http.post(f"{stage.url}/generate", json=body).status_code == 401
         replies = [http.post(f"{stage.url}/generate", json=body, headers={"x-api-key": "user"}) for _ in "12"]

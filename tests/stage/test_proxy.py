@@ -16,6 +16,7 @@ from radixkv.core import wire
 from radixkv.harness.route_rig import routed
 from radixkv.stage import hosts
 from radixkv.stage.proxy import Canary
+from tests.waiting import eventually
 
 PROMPT = list(range(100, 1124))
 
@@ -141,7 +142,7 @@ def test_a_key_reaches_only_its_own_blocks(rig, a, b):
     assert chosen(send(router, key="other")) == "b"
 
 
-def test_a_stream_is_passed_on_piece_by_piece_and_ends_when_the_client_leaves(router, a, until):
+def test_a_stream_is_passed_on_piece_by_piece_and_ends_when_the_client_leaves(router, a):
     ended = threading.Event()
 
     async def answer(request):
@@ -157,7 +158,7 @@ def test_a_stream_is_passed_on_piece_by_piece_and_ends_when_the_client_leaves(ro
         assert next(pieces) == b"data: 1\n\n"
         assert router.hosts["a"].running > 0
     assert ended.wait(60)
-    until(lambda: router.hosts["a"].running == 0)
+    eventually(lambda: router.hosts["a"].running == 0)
     assert router.hosts["a"].failed_total == 0
 
 
@@ -232,19 +233,19 @@ def test_a_hung_replica_gives_up_its_requests(rig, a, b, monkeypatch):
     assert "silent" in router.hosts["a"].problem
 
 
-def test_draining_and_restarts(router, a, b, until):
+def test_draining_and_restarts(router, a, b):
     a.status.state = "draining"
-    until(lambda: router.hosts["a"].state == "draining")
+    eventually(lambda: router.hosts["a"].state == "draining")
     assert chosen(send(router)) == "b"
     b.stop()
-    until(lambda: router.hosts["b"].state == "down")
+    eventually(lambda: router.hosts["b"].state == "down")
     assert (router.get("/health").status_code, send(router).status_code) == (503, 503)
     b.start()
-    until(lambda: router.get("/health").is_success)
+    eventually(lambda: router.get("/health").is_success)
     assert not any(router.hosts["b"].view.blocks().values())
 
 
-def test_a_router_that_is_told_to_stop_first_finishes_its_requests(a, until):
+def test_a_router_that_is_told_to_stop_first_finishes_its_requests(a):
     async def answer(request):
         stream = await begin_stream(request, b"1")
         await asyncio.to_thread(stopped.wait, 60)
@@ -259,13 +260,13 @@ def test_a_router_that_is_told_to_stop_first_finishes_its_requests(a, until):
     with routed([f"127.0.0.1:{a.port}"], "admin-key") as router:
         with httpx.stream("POST", f"{router.url}/generate", timeout=60) as reply:
             router.process.terminate()
-            until(has_stopped_listening)
+            eventually(has_stopped_listening)
             stopped.set()
             assert reply.read() == b"12"
         assert router.process.wait(60) == 0
 
 
-def test_load_from_other_routers_counts_and_our_own_counts_once(rig, router, a, until):
+def test_load_from_other_routers_counts_and_our_own_counts_once(rig, router, a):
     release = threading.Event()
 
     async def answer(request):
@@ -278,13 +279,13 @@ def test_load_from_other_routers_counts_and_our_own_counts_once(rig, router, a, 
     with ThreadPoolExecutor() as pool:
         pool.submit(send, router, [*PROMPT, 5])
         try:
-            until(lambda: router.hosts["a"].queued_tokens == 1000 + 10**6)
+            eventually(lambda: router.hosts["a"].queued_tokens == 1000 + 10**6)
             assert chosen(send(router)) == "b"
         finally:
             release.set()
 
 
-def test_commands_reach_every_replica_or_fail(router, a, b, until):
+def test_commands_reach_every_replica_or_fail(router, a, b):
     reply = router.post("/radixkv/invalidate", json={"tenant": "acme"}, headers=router.admin)
     assert reply.json() == {"replicas": {"a": {"from": "a"}, "b": {"from": "b"}}, "failed": []}
     a.answer = answering(401, {"error": "key"})
@@ -333,9 +334,9 @@ def test_the_routers_own_routes_and_naming_a_replica_need_the_admin_key(router, 
     assert router.get("/health", headers=router.admin | {"x-radixkv-replica": "c"}).status_code == 404
 
 
-def test_a_wrong_admin_key_is_named_as_the_problem(rig, a, until):
+def test_a_wrong_admin_key_is_named_as_the_problem(rig, a):
     router = rig.router(a, admin_key="wrong", wait=False)
-    until(lambda: "RADIXKV_ADMIN_KEY" in router.hosts["a"].problem)
+    eventually(lambda: "RADIXKV_ADMIN_KEY" in router.hosts["a"].problem)
 
 
 def test_other_servers_go_by_model_or_name_and_never_see_the_admin_key(rig, a, b):
@@ -348,7 +349,7 @@ def test_other_servers_go_by_model_or_name_and_never_see_the_admin_key(rig, a, b
     assert not any("authorization" in request.headers for request, _ in b.seen)
 
 
-def test_a_canary_gets_its_share_of_whole_conversations_on_every_router(rig, until):
+def test_a_canary_gets_its_share_of_whole_conversations_on_every_router(rig):
     old, new = rig.stub("old", release="1"), rig.stub("new", release="2", keying="other")
     routers = [rig.router(old, new, canary=Canary("2", 0.25)) for _ in range(2)]
 

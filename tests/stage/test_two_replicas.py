@@ -1,32 +1,25 @@
 """Two real replicas with tenants behind `radixkv route`. The tests share them, and the last restarts one."""
 
-import itertools
-import json
 from concurrent.futures import ThreadPoolExecutor
 
-import anthropic
 import httpx
-import openai
 import pytest
-from click.testing import CliRunner
 
-from radixkv.cli import main
 from radixkv.harness import seeded
 from radixkv.harness.route_rig import routed
-from tests.prompts.chat_model import tokenizer, words
+from tests.live import anthropic_client, bearer, fresh_ids, fresh_text, openai_client
+from tests.waiting import eventually
 
 pytestmark = pytest.mark.server
 
 ADMIN = "admin-key"
 TOOL = {"name": "look", "description": "Looks.", "parameters": {"type": "object", "properties": {}}}
-_seeds = itertools.count(1)
 
 
 @pytest.fixture(scope="module")
-def replicas(serve_module, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("tokenizer")
-    tokenizer().save_pretrained(folder)
-    flags = {"skip-tokenizer-init": False, "tokenizer-path": str(folder), "admin-api-key": ADMIN}
+def replicas(serve_module, chat_flags, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("state")
+    flags = chat_flags | {"admin-api-key": ADMIN}
     flags |= {"enable-response-store": True, "lora-paths": [f"red={seeded.adapter(1)}"]}
     tenants = {name: {"api-keys": [f"{name}-key"]} for name in ("acme", "other")}
     started = {
@@ -39,10 +32,10 @@ def replicas(serve_module, tmp_path_factory):
 class Stage:
     def __init__(self, url):
         self.url = url
-        self.http = httpx.Client(base_url=url, timeout=120, headers={"authorization": f"Bearer {ADMIN}"})
+        self.http = httpx.Client(base_url=url, timeout=120, headers=bearer(ADMIN))
 
     def post(self, path, body, key="acme-key", on=None):
-        headers = {"authorization": f"Bearer {key}"} | ({"x-radixkv-replica": on} if on else {})
+        headers = bearer(key) | ({"x-radixkv-replica": on} if on else {})
         return self.http.post(path, json=body, headers=headers).raise_for_status()
 
     def generate(self, ids, key="acme-key"):
@@ -74,29 +67,24 @@ def shared(replicas):
 
 
 @pytest.fixture
-def stage(shared, until):
-    until(lambda: shared.states() == ["ready", "ready"])
+def stage(shared, monkeypatch):
+    monkeypatch.setenv("RADIXKV_API_KEY", ADMIN)
+    eventually(lambda: shared.states() == ["ready", "ready"])
     shared.post("/flush_cache?timeout=60", None, ADMIN)
-    until(lambda: not any(map(shared.known, ("gpu", "nvme", "guessed"))))
+    eventually(lambda: not any(map(shared.known, ("gpu", "nvme", "guessed"))))
     return shared
 
 
 def compute_on(server):
     """A new prompt of 16 blocks, sent past the router."""
-    body = {"input_ids": seeded.prompt(next(_seeds), 257), "sampling_params": {"max_new_tokens": 1}}
-    server.http.post("/generate", json=body, headers={"authorization": "Bearer acme-key"}).raise_for_status()
+    body = {"input_ids": fresh_ids(257), "sampling_params": {"max_new_tokens": 1}}
+    server.http.post("/generate", json=body, headers=bearer("acme-key")).raise_for_status()
     return body["input_ids"]
 
 
-def cli(*arguments):
-    result = CliRunner().invoke(main, arguments, env={"RADIXKV_API_KEY": ADMIN}, catch_exceptions=False)
-    assert result.exit_code == 0, result.output
-    return result.output
-
-
-def test_conversations_stay_with_their_blocks_through_the_official_clients(stage, until):
-    chat = openai.OpenAI(base_url=f"{stage.url}/v1", api_key="acme-key", max_retries=0).chat.completions
-    messages = anthropic.Anthropic(base_url=stage.url, api_key="other-key", max_retries=0).messages
+def test_conversations_stay_with_their_blocks_through_the_official_clients(stage):
+    chat = openai_client(stage, "acme-key").chat.completions
+    messages = anthropic_client(stage, "other-key").messages
 
     def with_openai(system, turns):
         parts = [{"type": "text", "text": system}, {"type": "text", "text": "the end"}]
@@ -118,19 +106,19 @@ def test_conversations_stay_with_their_blocks_through_the_official_clients(stage
         reply = messages.create(model="m", system=blocks, messages=turns, tools=[tool], max_tokens=3)
         return reply.usage.cache_read_input_tokens or 0
 
-    talks = [(ask, words(next(_seeds), 200), []) for ask in [with_openai, with_anthropic] * 2]
+    talks = [(ask, fresh_text(200), []) for ask in [with_openai, with_anthropic] * 2]
     for turn in range(3):
         for ask, system, turns in talks if turn % 2 else talks[::-1]:
-            turns.append({"role": "user", "content": words(next(_seeds), 30)})
+            turns.append({"role": "user", "content": fresh_text(30)})
             cached = ask(system, turns)
             assert cached >= 200 + 20 * turn if turn else cached < 32
             turns.append({"role": "assistant", "content": "seven"})
     # The replicas confirm every id that the router worked out.
-    until(lambda: stage.known("gpu") and not stage.known("guessed"), 20)
+    eventually(lambda: stage.known("gpu") and not stage.known("guessed"), 20)
     assert all(host["routed_total"] for host in stage.hosts().values())
 
 
-def test_a_new_router_finds_prefixes_on_every_tier_and_keeps_tenants_apart(stage, replicas, until):
+def test_a_new_router_finds_prefixes_on_every_tier_and_keeps_tenants_apart(stage, replicas):
     prompts = {}
     for tier in ("host-memory", "gpu", None):  # the first ends on disk, the next in host memory
         for name, server in replicas.items():
@@ -139,45 +127,47 @@ def test_a_new_router_finds_prefixes_on_every_tier_and_keeps_tenants_apart(stage
                 server.evict(tier)
     with routed(addresses(replicas), ADMIN) as router:
         second = Stage(router.url)
-        until(lambda: [second.known(tier) for tier in ("gpu", "host-memory", "nvme")] == [32, 32, 96])
+        eventually(lambda: [second.known(tier) for tier in ("gpu", "host-memory", "nvme")] == [32, 32, 96])
         for (name, _), ids in prompts.items():
             assert second.generate(ids) == (name, 256)
         assert second.generate(ids, "other-key")[1] == 0
         assert second.stats()["router"]["expected_hit_tokens"] == 6 * 256
-        until(lambda: all(h["speeds"]["host_s"] and h["speeds"]["nvme_s"] for h in second.hosts().values()))
+        eventually(
+            lambda: all(h["speeds"]["host_s"] and h["speeds"]["nvme_s"] for h in second.hosts().values())
+        )
     for path in ("/radixkv/holdings", "/radixkv/holdings/stats"):
-        assert replicas["a"].http.get(path, headers={"authorization": "Bearer acme-key"}).status_code == 403
+        assert replicas["a"].http.get(path, headers=bearer("acme-key")).status_code == 403
 
 
-def test_an_adapters_blocks_are_known_apart(stage, until):
-    body = {"input_ids": seeded.prompt(next(_seeds), 257), "sampling_params": {"max_new_tokens": 1}}
+def test_an_adapters_blocks_are_known_apart(stage):
+    body = {"input_ids": fresh_ids(257), "sampling_params": {"max_new_tokens": 1}}
     for name in "ab":
         stage.post("/generate", body | {"input_ids": [5], "lora_path": "red"}, ADMIN, on=name)
     stage.post("/generate", body, ADMIN, on="a")
     stage.post("/generate", body | {"lora_path": "red"}, ADMIN, on="b")
-    until(lambda: stage.known("gpu") == 32)
+    eventually(lambda: stage.known("gpu") == 32)
     for fields, name in (({"lora_path": "red"}, "b"), ({}, "a")):
         assert stage.post("/generate", body | fields, ADMIN).headers["x-radixkv-replica"] == name
 
 
-def test_invalidation_reaches_both_and_only_for_the_admin(stage, replicas, until):
+def test_invalidation_reaches_both_and_only_for_the_admin(stage, replicas):
     prompts = [compute_on(server) for server in replicas.values()]
-    until(lambda: stage.known("nvme") == 32)
+    eventually(lambda: stage.known("nvme") == 32)
     with pytest.raises(httpx.HTTPStatusError, match="403"):
         stage.post("/radixkv/invalidate", {"tenant": "acme"})
     assert stage.post("/radixkv/invalidate", {"tenant": "acme"}, ADMIN).json()["failed"] == []
-    until(lambda: not stage.known("gpu") and not stage.known("nvme"))
+    eventually(lambda: not stage.known("gpu") and not stage.known("nvme"))
     assert [stage.generate(ids)[1] for ids in prompts] == [0, 0]
 
 
 def test_responses_and_named_caches_are_found_on_whichever_replica_has_them(stage, replicas):
-    key, names = {"authorization": "Bearer acme-key"}, []
+    key, names = bearer("acme-key"), []
     for name, server in replicas.items():
         body = {"model": server.settings["model"], "input": "the river", "max_output_tokens": 4}
         made = server.http.post("/v1/responses", json=body, headers=key).json()["id"]
         again = stage.post("/v1/responses", body | {"previous_response_id": made})
         assert again.headers["x-radixkv-replica"] == name
-        cache = {"model": body["model"], "systemInstruction": {"parts": [{"text": words(next(_seeds), 100)}]}}
+        cache = {"model": body["model"], "systemInstruction": {"parts": [{"text": fresh_text(100)}]}}
         names.append(server.http.post("/v1beta/cachedContents", json=cache, headers=key).json()["name"])
         chat = {"model": body["model"], "messages": [{"role": "user", "content": "the"}], "max_tokens": 1}
         reply = stage.post("/v1/chat/completions", chat | {"cached_content": names[-1]})
@@ -187,45 +177,45 @@ def test_responses_and_named_caches_are_found_on_whichever_replica_has_them(stag
     assert [stage.http.delete(f"/v1beta/{name}", headers=key).status_code for name in names] == [200, 200]
 
 
-def test_a_client_that_leaves_frees_its_replica(stage, until):
+def test_a_client_that_leaves_frees_its_replica(stage):
     sampling = {"max_new_tokens": 2000, "ignore_eos": True}
     body = {"input_ids": [5, 6, 7], "sampling_params": sampling, "stream": True}
     with stage.http.stream("POST", "/generate", json=body) as reply:
         next(reply.iter_raw())
-    until(lambda: not any(host["running"] for host in stage.hosts().values()))
-    until(lambda: stage.http.post("/flush_cache").is_success)  # refused while anything runs
+    eventually(lambda: not any(host["running"] for host in stage.hosts().values()))
+    eventually(lambda: stage.http.post("/flush_cache").is_success)  # refused while anything runs
 
 
-def test_the_commands_see_the_whole_stage(stage, replicas):
-    found = json.loads(cli("probe", stage.url, "--json"))
+def test_the_commands_see_the_whole_stage(cli, stage, replicas):
+    found = cli("probe", stage.url, "--json")
     assert (found["server"], found["tiers"]) == ("radixkv", ["gpu", "host-memory", "nvme"])
     assert all(found["supports"].values())
     assert (found["prefix"]["reused"], found["prefix"]["cache_salt_isolates"]) == (True, True)
-    stage.generate(seeded.prompt(next(_seeds), 64))
+    stage.generate(fresh_ids(64))
     release = replicas["a"].stats()["engine"]["release"]
     assert cli("hosts", stage.url).count(release) == 2
     assert "Summed over 2 of 2 hosts" in cli("metrics", stage.url)
 
 
-def test_draining_a_crash_and_a_return_as_another_release(stage, replicas, until):
-    ids = seeded.prompt(next(_seeds), 257)
+def test_draining_a_crash_and_a_return_as_another_release(cli, stage, replicas):
+    ids = fresh_ids(257)
     home = stage.generate(ids)[0]
     other = "ab".replace(home, "")
     stage.post("/radixkv/drain", {"draining": True}, ADMIN, on=home)
-    until(lambda: "draining" in stage.states())
+    eventually(lambda: "draining" in stage.states())
     assert stage.generate(ids) == (other, 0)
     stage.post("/radixkv/drain", {"draining": False}, ADMIN, on=home)
-    until(lambda: "draining" not in stage.states())
+    eventually(lambda: "draining" not in stage.states())
     mine = compute_on(replicas[home])
-    until(lambda: stage.hosts()[home]["known_blocks"]["nvme"] == 32)
+    eventually(lambda: stage.hosts()[home]["known_blocks"]["nvme"] == 32)
 
     with ThreadPoolExecutor(4) as clients:
-        answers = clients.map(stage.generate, [seeded.prompt(next(_seeds), 300) for _ in range(12)])
+        answers = clients.map(stage.generate, [fresh_ids(300) for _ in range(12)])
         replicas[home].kill()
         assert len(list(answers)) == 12
     replicas[home].restart({"kv-cache": {"eviction": "lru"}}, crash=True, keep_port=True)
-    until(lambda: stage.states() == ["ready", "ready"])
-    until(lambda: stage.hosts()[home]["known_blocks"]["nvme"] >= 32)
+    eventually(lambda: stage.states() == ["ready", "ready"])
+    eventually(lambda: stage.hosts()[home]["known_blocks"]["nvme"] >= 32)
     assert stage.generate(mine) == (home, 256)
     releases = {host["release"] for host in stage.hosts().values()}
     assert len(releases) == 2

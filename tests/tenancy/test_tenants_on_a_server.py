@@ -1,9 +1,7 @@
 """Tenants on a real server in every mode, through the official clients."""
 
-import itertools
 import json
 import sqlite3
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from decimal import Decimal
@@ -18,7 +16,9 @@ from radixkv.cli import main
 from radixkv.harness import seeded
 from radixkv.tenancy.isolation import extra_key_for
 from radixkv.tenancy.usage import Usage
-from tests.prompts import chat_model
+from tests import live
+from tests.live import fresh_ids, fresh_text
+from tests.waiting import eventually
 
 pytestmark = pytest.mark.server
 
@@ -30,14 +30,11 @@ TENANTS["clinic"]["memory-only"] = True
 TENANTS["Acme_EU"]["quota"] = {"nvme": "8192 tokens"}
 PRICES = {"input": "0.30", "cached-input": "0.03", "cache-write": "0.375", "output": "1.10"}
 ONE_TOKEN = {"max_new_tokens": 1, "temperature": 0}
-_seeds = itertools.count(1)
 
 
 @pytest.fixture(scope="module")
-def start(serve_module, tmp_path_factory):
-    tokenizer = tmp_path_factory.mktemp("tokenizer")
-    chat_model.tokenizer().save_pretrained(tokenizer)
-    flags = {"skip-tokenizer-init": False, "tokenizer-path": str(tokenizer), "admin-api-key": ADMIN}
+def start(serve_module, chat_flags, tmp_path_factory):
+    flags = chat_flags | {"admin-api-key": ADMIN}
     flags |= {"enable-response-store": True, "page-size": 16, "served-model-name": "default"}
 
     def start(mode):
@@ -65,19 +62,15 @@ def server(request, start):
 
 
 def bearer(tenant):
-    return {"authorization": f"Bearer {KEYS[tenant]}"}
+    return live.bearer(KEYS[tenant])
 
 
 def gpt(server, tenant):
-    return openai.OpenAI(base_url=f"{server.url}/v1", api_key=KEYS.get(tenant, tenant), max_retries=0)
+    return live.openai_client(server, KEYS.get(tenant, tenant))
 
 
 def claude(server, tenant):
-    return anthropic.Anthropic(base_url=server.url, api_key=KEYS.get(tenant, tenant), max_retries=0)
-
-
-def fresh_text():
-    return chat_model.words(next(_seeds), 120)
+    return live.anthropic_client(server, KEYS.get(tenant, tenant))
 
 
 def asking(text):
@@ -101,14 +94,6 @@ def row(server, reply):
     return found and (*found[:2], Usage(*found[2:]))
 
 
-def eventually(find):
-    deadline = time.monotonic() + 60
-    while not (found := find()):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-    return found
-
-
 def reads_by_route(server, tenant, texts):
     """How many tokens each generating route says that it read from the cache."""
     client, text = gpt(server, tenant), iter(texts)
@@ -130,13 +115,13 @@ def reads_by_route(server, tenant, texts):
 class TestEveryMode:
     def test_a_prefix_hits_only_in_its_own_namespace_on_every_route(self, server):
         caches = server.settings["kv-cache"]["mode"] != "off"
-        texts = [chat_model.words(next(_seeds), 60) for _ in range(5)]
+        texts = [fresh_text(60) for _ in range(5)]
         assert max(reads_by_route(server, "globex", texts)) <= 16  # the template's own opening
         assert [read >= 48 for read in reads_by_route(server, "globex-lab", texts)] == [caches] * 5
         assert max(reads_by_route(server, "Acme_EU", texts)) <= 16
 
     def test_no_field_of_a_request_reaches_another_namespace(self, server):
-        ids = seeded.prompt(next(_seeds), 65)
+        ids = fresh_ids(65)
         generate(server, "globex", ids)
         hints = {"protocol_version": "radixkv/1", "message_id": "x", "actions": []}
         for fields in (
@@ -168,7 +153,7 @@ class TestEveryMode:
         assert [key for key in (ADMIN, *KEYS.values()) if key in shown] == []
 
     def test_samples_are_billed_one_prompt_as_it_arrived(self, server):
-        body = {"model": "default", "prompt": [fresh_text(), fresh_text()], "n": 3, "max_tokens": 2}
+        body = {"model": "default", "prompt": [fresh_text(120), fresh_text(120)], "n": 3, "max_tokens": 2}
         reply = server.http.post(
             "/v1/completions", json=body | {"ignore_eos": True}, headers=bearer("globex")
         )
@@ -181,7 +166,7 @@ class TestEveryMode:
 @pytest.mark.parametrize("stream", [False, True])
 def test_each_client_sees_writes_and_reads_in_its_own_shape(prod, stream):
     def marked(ttl):
-        return [{"type": "text", "text": fresh_text(), "cache_control": {"type": "ephemeral", "ttl": ttl}}]
+        return [{"type": "text", "text": fresh_text(120), "cache_control": {"type": "ephemeral", "ttl": ttl}}]
 
     def message(request):
         if not stream:
@@ -240,7 +225,7 @@ def test_refusals_reach_each_client_as_its_own_errors(prod):
     "path", ["/api/chat", "/api/generate", "/invocations", "/v1/score", "/vertex_generate"]
 )
 def test_the_other_routes_are_kept_apart_and_billed_too(prod, path):
-    text, ollama = fresh_text(), {"model": "default", "stream": False, "options": {"num_predict": 1}}
+    text, ollama = fresh_text(120), {"model": "default", "stream": False, "options": {"num_predict": 1}}
     body = {
         "/api/chat": ollama | {"messages": asking(text)["messages"]},
         "/api/generate": ollama | {"prompt": text},
@@ -260,7 +245,7 @@ def test_the_other_routes_are_kept_apart_and_billed_too(prod, path):
 
 def test_a_stored_response_is_its_tenants_alone(prod):
     owner, other = gpt(prod, "globex").responses, gpt(prod, "globex-lab").responses
-    ask = {"model": "default", "input": fresh_text(), "max_output_tokens": 8}
+    ask = {"model": "default", "input": fresh_text(120), "max_output_tokens": 8}
     stored = owner.create(**ask)
     for attempt in (other.retrieve, other.cancel, lambda id_: other.create(**ask, previous_response_id=id_)):
         with pytest.raises(openai.NotFoundError):
@@ -282,7 +267,7 @@ def test_a_stored_response_is_its_tenants_alone(prod):
 def long_stream(server, tenant, rid, new_tokens):
     sampling = {"max_new_tokens": new_tokens, "ignore_eos": True}
     body = {
-        "input_ids": seeded.prompt(next(_seeds), 40),
+        "input_ids": fresh_ids(40),
         "rid": rid,
         "sampling_params": sampling,
         "stream": True,
@@ -328,7 +313,7 @@ def test_a_preempted_request_is_billed_as_it_arrived(prod):
 
 
 def test_the_log_and_the_metrics_know_tenants_apart(prod):
-    ids = seeded.prompt(next(_seeds), 129)
+    ids = fresh_ids(129)
     replies = [generate(prod, tenant, ids) for tenant in ("globex", "globex", "Acme_EU")]
     lines = [prod.decision(reply.headers["x-radixkv-request-id"]) for reply in replies]
     assert [(line["tenant"], line["matched_tokens"]) for line in lines] == [
@@ -339,10 +324,12 @@ def test_the_log_and_the_metrics_know_tenants_apart(prod):
     assert lines[2]["miss_reason"] == "new"
     stats, metrics = prod.stats(), prod.get("/metrics")
     assert stats["tiers"]["gpu"]["namespaces"]["Acme_EU"]["used_tokens"] >= 128
-    assert 'radixkv_namespace_quota_tokens{namespace="Acme_EU",tier="nvme"} 8192.0' in metrics
+    labels = 'cache_namespace="Acme_EU",namespace="Acme_EU",tier="nvme"'
+    assert f"radixkv_namespace_quota_tokens{{{labels}}} 8192.0" in metrics
     matched = stats["tenants"]["globex"]["matched_tokens"]
     assert f'radixkv_tenant_matched_tokens_total{{tenant="globex"}} {matched}.0' in metrics
-    assert f'radixkv_release{{release="{stats["engine"]["release"]}"}} 1.0' in metrics
+    release = stats["engine"]["release"]
+    assert f'radixkv_release{{cache_release="{release}",release="{release}"}} 1.0' in metrics
     assert len(stats["prefix_families"]) > 1
     assert stats["engine"]["observer_errors"] == 0
 
@@ -353,7 +340,7 @@ def test_memory_only_leaves_nothing_on_the_disk_but_counts(prod):
 
     prod.flush()
     senders = [("clinic", "false"), ("globex", "True"), ("globex", "false")]
-    prompts = [seeded.prompt(next(_seeds), 65) for _ in senders]
+    prompts = [fresh_ids(65) for _ in senders]
 
     def send_all():
         return [
