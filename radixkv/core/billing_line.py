@@ -22,7 +22,9 @@ def drop_billing_line(text: str) -> str:
 
 def drop_from_request(body: JsonObject) -> JsonObject:
     """A request of any chat API without the line. What is malformed stays, for its route to refuse."""
-    changed = {key: _from_content(body[key], True) for key in ("system", "instructions") if key in body}
+    changed: JsonObject = {
+        key: _from_content(body[key], True) for key in ("system", "instructions") if key in body
+    }
     for key in ("messages", "input"):
         if isinstance(body.get(key), list):
             changed[key] = list(map(_from_message, body[key]))

@@ -17,10 +17,12 @@ from radixkv.server.channel import Channel
 from radixkv.server.context import PromptState, RequestContext
 from radixkv.server.shadow import Shadow
 from radixkv.telemetry import DecisionLog, Stats
+from radixkv.traces.engine import EngineProfile
 from radixkv.traces.recorder import TraceRecorder
 
 # How long an ended response waits for events. Those of a request that never ran do not come.
 _EVENTS_TIMEOUT_S = 2.0
+_TYPICAL_TOKENS = 2048
 
 
 class Observer:
@@ -37,6 +39,7 @@ class Observer:
     ) -> None:
         self._settings = cache = settings.kv_cache
         self._stats, self._channel, self._guard, self._bill = stats, channel, guard, bill
+        self._model = settings.model
         self._worker = f"{socket.gethostname()}:{settings.port}"
         self.log = DecisionLog(cache.log)
         self.recorder = TraceRecorder(None, cache.block_size)  # until the block size is known
@@ -60,7 +63,9 @@ class Observer:
         match event:
             case messages.Started():
                 self._engine = event
-                self.recorder = TraceRecorder(self._settings.trace, event.layout.block_tokens)
+                self.recorder = TraceRecorder(
+                    self._settings.trace, event.layout.block_tokens, engine=self.profile
+                )
                 self.shadow = Shadow(self._settings, event) if self._settings.mode == "shadow" else None
             case messages.Flushed() if self.shadow is not None:
                 self.shadow.clear(event.group)
@@ -72,6 +77,18 @@ class Observer:
                 self._admitted(self._prompts[rid], event)
             case messages.Released(rid=rid) if rid in self._prompts:
                 self._released(self._prompts[rid], event)
+
+    def profile(self) -> EngineProfile:
+        """The replica as a trace describes it."""
+        engine, seconds = self._engine, self._prefill.seconds(_TYPICAL_TOKENS)
+        return EngineProfile.of(
+            self._model,
+            engine.layout,
+            tp_size=engine.ranks,
+            groups=engine.groups,
+            gpu_tokens=engine.gpu_tokens,
+            prefill_tokens_per_s=_TYPICAL_TOKENS / seconds if seconds else None,
+        )
 
     def close(self) -> None:
         self.log.close()

@@ -149,11 +149,9 @@ class ServerState:
             [[shadow.usage()]] if shadow else [[rank.get("tiers", {}) for rank in ranks] for ranks in groups]
         )
         self.stats.set_tiers(tier_view.figures(self.engine, usage, self.settings.namespaces))
-        seconds = self.prefill.seconds(2048)
+        speed = self.observer.profile().prefill_tokens_per_s
         errors = self.guard.errors + sum(rank.get("errors", 1) for ranks in groups for rank in ranks)
-        self.stats.set_engine(
-            {"prefill_tokens_per_s": 2048 / seconds if seconds else None, "observer_errors": errors}
-        )
+        self.stats.set_engine({"prefill_tokens_per_s": speed, "observer_errors": errors})
 
     def _handle(self, event: messages.Event) -> None:
         if isinstance(event, messages.Started):

@@ -68,14 +68,11 @@ def _first_media(body: JsonObject) -> bytes:
 
 
 def _prompt(path: str, body: JsonObject) -> LoggedRequest:
-    if path == "/v1/responses":
-        items = [{"content": body["input"]}] if isinstance(body["input"], str) else body["input"]
-        # Items that are not messages only need to be told apart.
-        messages = [{"role": "user", "content": [item]} | item for item in items]
-        body = body | {"messages": messages, "system": body.get("instructions")}
-    if not body.get("messages"):
-        return parse_request(body)
-    prompt = parse_request(body | {"messages": [_joined(message) for message in body["messages"]]})
+    if body.get("messages"):
+        body = body | {"messages": list(map(_joined, body["messages"]))}
+    prompt = parse_request(body)
+    if not prompt.messages:
+        return prompt
     # Templates often print a tool as JSON, so its fields must be those that SGLang passes on, in its order.
     pairs = zip(body.get("tools") or [], prompt.tools, strict=True)
     if path == "/v1/chat/completions":

@@ -4,6 +4,7 @@ import re
 import time
 import uuid
 
+import msgspec
 import numpy as np
 
 from radixkv.config.json_types import JsonObject
@@ -14,6 +15,7 @@ from radixkv.policy import Signals
 from radixkv.shadow.model import CacheModel
 from radixkv.shadow.points import point_pools
 from radixkv.telemetry import Decision, DecisionLog, Stats
+from radixkv.traces.engine import EngineProfile
 from radixkv.traces.recorder import TraceRecorder
 from radixkv.traces.request import TraceRequest
 
@@ -30,7 +32,10 @@ class Shadowing:
         self.block_tokens, bytes_per_token = layout.block_tokens, layout.token_bytes
         self._capacities, self._bytes_per_token = capacities, bytes_per_token
         self.log = DecisionLog(cache.log)
-        self.recorder = TraceRecorder(cache.trace, self.block_tokens)
+        profile = (
+            EngineProfile.of(model, layout, gpu_tokens=capacities.get("gpu")) if bytes_per_token else None
+        )
+        self.recorder = TraceRecorder(cache.trace, self.block_tokens, engine=lambda: profile)
         blocks = {tier: tokens // self.block_tokens for tier, tokens in capacities.items()}
         points = point_pools(layout, blocks)
         self._models = {
@@ -40,6 +45,7 @@ class Shadowing:
         for stats in self._stats.values():
             stats.set_engine(
                 {"model": model, "block_size": self.block_tokens, "bytes_per_token": bytes_per_token}
+                | (msgspec.to_builtins(profile) or {})
             )
 
     def begin(self, name: str, prompt: KeyedPrompt, sent_s: float) -> "ShadowedRequest":

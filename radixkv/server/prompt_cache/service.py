@@ -114,7 +114,7 @@ class PromptCache:
         return prepared
 
     async def _prepare(self, owner: RequestContext) -> None:
-        """Rewrites a request's body and reads its breakpoints. The body is parsed only if it may need that."""
+        """Rewrites a request's body and reads its breakpoints. It parses only a body that may need that."""
         if b"cache" in owner.raw and owner.body and (name := named.name_in(owner.body)) is not None:
             if owner.path not in _NAMING:
                 raise ValueError("cached_content: only chat completions, messages and responses take it")
