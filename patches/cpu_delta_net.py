@@ -1,4 +1,4 @@
-"""Target: the gated delta net's kernels.
+"""Target: the kernels of the gated delta net, and its gated norm.
 
 Reason: they are written in Triton.
 """
@@ -6,10 +6,11 @@ Reason: they are written in Triton.
 import torch
 from sglang.srt.layers.attention.linear.kernels.gdn_triton import TritonGDNKernel
 from sglang.srt.plugins.hook_registry import HookType, plugin_hook
-from torch.nn.functional import softplus
+from torch.nn.functional import rms_norm, softplus
 
 from radixkv.engine.cpu.recurrent import delta_rule
 
+FLA = "sglang.kernels.ops.attention.fla"
 LINEAR = "sglang.srt.layers.attention.linear"
 
 TritonGDNKernel.supports_packed_decode = False
@@ -60,3 +61,10 @@ def decode(
     **options: torch.Tensor,
 ) -> torch.Tensor:
     return extend(kernel, q, k, v, *gates(options["A_log"], a, b, options["dt_bias"]), **options)[0]
+
+
+@plugin_hook(f"{FLA}.layernorm_gated.RMSNorm.forward", HookType.REPLACE)
+@plugin_hook(f"{FLA}.fused_norm_gate.FusedRMSNormGated.forward", HookType.REPLACE)
+def gated_norm(norm: torch.nn.Module, x: torch.Tensor, z: torch.Tensor) -> torch.Tensor:
+    gate = z.float().sigmoid() * (1 if norm.activation == "sigmoid" else z)
+    return (rms_norm(x.float(), x.shape[-1:], norm.weight.float(), norm.eps) * gate).to(x.dtype)

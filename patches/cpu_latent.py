@@ -1,7 +1,7 @@
 """Target: the rotary embedding and the config of DeepSeek's family.
 
-Reason: on a CPU SGLang builds that embedding only for YaRN. It also reads `moe_layer_freq`, which
-Transformers does not save.
+Reason: on a CPU SGLang builds that embedding only for YaRN. It also reads fields that Transformers
+does not save, having only one value for each.
 """
 
 from collections.abc import Callable
@@ -20,5 +20,10 @@ def rotary_embedding(stock: Callable[..., Module], *args: object) -> Module:
 
 
 @plugin_hook("sglang.srt.models.deepseek_v2.DeepseekV2ForCausalLM.__init__", HookType.BEFORE)
-def default_moe_frequency(model: Module, config: PreTrainedConfig, *_: object, **__: object) -> None:
-    config.moe_layer_freq = getattr(config, "moe_layer_freq", 1)
+def complete_config(model: Module, config: PreTrainedConfig, *_: object, **__: object) -> None:
+    implied: dict[str, object] = {}
+    if config.first_k_dense_replace < config.num_hidden_layers:
+        implied |= {"moe_layer_freq": 1, "topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+    if config.model_type == "glm_moe_dsa":
+        implied["indexer_rope_interleave"] = True
+    config.update({name: value for name, value in implied.items() if not hasattr(config, name)})

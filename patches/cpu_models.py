@@ -1,4 +1,4 @@
-"""Target: the step of SGLang's argument resolution that adjusts flags to the model, and Qwen's config.
+"""Target: the step of SGLang's argument resolution that adjusts flags to the model.
 
 Reason: SGLang's defaults there assume CUDA. This is also the first place that knows the architecture, so
 its stand-ins load here, before the workers fork, and other models do not pay for them.
@@ -11,9 +11,8 @@ import radixkv_patches
 from sglang.srt.arg_groups import overrides
 from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 from sglang.srt.configs.hybrid_arch import mambaish_config
-from sglang.srt.configs.qwen3_next import Qwen3NextConfig
 from sglang.srt.environ import envs
-from sglang.srt.plugins.hook_registry import HookRegistry, plugin_hook
+from sglang.srt.plugins.hook_registry import HookRegistry
 from sglang.srt.server_args import ServerArgs
 
 from radixkv.engine.cpu.architectures import ARCHITECTURES, Architecture
@@ -57,11 +56,3 @@ def _load(name: str, architecture: Architecture) -> None:
     radixkv_patches.apply(*architecture.patches)
     HookRegistry.apply_hooks()
     radixkv_patches.verify()
-
-
-@plugin_hook("sglang.srt.configs.qwen3_next.Qwen3NextConfig.__init__")
-def keep_layer_types(_: None, config: Qwen3NextConfig, *args: object, **fields: list[str]) -> None:
-    """SGLang reads only `full_attention_interval`, which Transformers replaces with `layer_types`."""
-    if types := fields.get("layer_types"):
-        config.saved_layer_types = types
-        config.full_attention_interval = [*types, "full_attention"].index("full_attention") + 1

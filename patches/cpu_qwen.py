@@ -1,41 +1,54 @@
-"""Target: the small fused kernels of Qwen3-Next and Qwen3.5, and their order of layers.
+"""Target: the small fused kernels of Qwen3-Next and Qwen3.5.
 
-Reason: the kernels are written in Triton. SGLang assumes that full attention recurs at a fixed interval.
+Reason: they are written in Triton. Qwen3-Next also builds a layer on the device that torch was compiled for.
 """
 
+from collections.abc import Callable
+from types import ModuleType
+
 import torch
-from sglang.srt.configs.qwen3_next import HybridLayerType, Qwen3NextConfig
 from sglang.srt.plugins.hook_registry import HookType, plugin_hook
-from torch.nn.functional import rms_norm
 
-KERNELS = "sglang.kernels.ops"
-
-_by_interval = Qwen3NextConfig.layers_block_type.fget
+ELEMENTWISE = "sglang.kernels.ops.elementwise.elementwise"
+PROJECTIONS = "sglang.kernels.ops.attention.triton_gdn_fused_proj.fused_qkvzba_split_reshape_cat"
 
 
-def _layer_types(config: Qwen3NextConfig) -> list[str]:
-    saved = getattr(config, "saved_layer_types", None)
-    return [HybridLayerType[name].value for name in saved] if saved else _by_interval(config)
-
-
-Qwen3NextConfig.layers_block_type = property(_layer_types)
-
-
-@plugin_hook(f"{KERNELS}.attention.fla.layernorm_gated.RMSNorm.forward", HookType.REPLACE)
-def gated_norm(norm: torch.nn.RMSNorm, x: torch.Tensor, z: torch.Tensor) -> torch.Tensor:
-    gate = z.float().sigmoid() * (1 if norm.activation == "sigmoid" else z)
-    return (rms_norm(x.float(), x.shape[-1:], norm.weight.float(), norm.eps) * gate).to(x.dtype)
-
-
-@plugin_hook(f"{KERNELS}.elementwise.elementwise.fused_sigmoid_mul", HookType.REPLACE)
+@plugin_hook(f"{ELEMENTWISE}.fused_sigmoid_mul", HookType.REPLACE)
 def gate_output(x: torch.Tensor, gate: torch.Tensor, inplace: bool = False) -> torch.Tensor:
     return x * gate.sigmoid().reshape(x.shape)
 
 
-@plugin_hook("sglang.srt.models.qwen3_5.fused_qkvzba_split_reshape_cat_contiguous", HookType.REPLACE)
+@plugin_hook(f"{PROJECTIONS}_contiguous", HookType.REPLACE)
 def split_projections(
     qkvz: torch.Tensor, ba: torch.Tensor, key_heads: int, value_heads: int, key_width: int, value_width: int
 ) -> tuple[torch.Tensor, ...]:
     gate_start = qkvz.shape[1] - value_heads * value_width
     gate = qkvz[:, gate_start:].unflatten(1, (value_heads, value_width))
     return qkvz[:, :gate_start], gate, ba[:, :value_heads], ba[:, value_heads:]
+
+
+@plugin_hook(PROJECTIONS, HookType.REPLACE)
+def split_grouped_projections(
+    qkvz: torch.Tensor, ba: torch.Tensor, key_heads: int, value_heads: int, key_width: int, value_width: int
+) -> tuple[torch.Tensor, ...]:
+    """Qwen3-Next keeps all that belongs to one key head together."""
+    group = value_heads // key_heads
+
+    def ungroup(rows: torch.Tensor, widths: list[int]) -> torch.Tensor:
+        return torch.cat([part.flatten(1) for part in rows.unflatten(1, (key_heads, -1)).split(widths, 2)], 1)
+
+    qkvz, ba = ungroup(qkvz, [key_width] * 2 + [group * value_width] * 2), ungroup(ba, [group] * 2)
+    return split_projections(qkvz, ba, key_heads, value_heads, key_width, value_width)
+
+
+@plugin_hook(f"{ELEMENTWISE}._launch_fused_gate_sigmoid_mul", HookType.REPLACE)
+def gate_shared_expert(
+    x: torch.Tensor, weight: torch.Tensor, shared: torch.Tensor, output: torch.Tensor, do_add: bool
+) -> None:
+    gated = (x @ weight).sigmoid()[:, None] * shared
+    output.copy_(output + gated if do_add else gated)
+
+
+@plugin_hook("torch.get_device_module", HookType.AROUND)
+def default_to_cpu(stock: Callable[[object], ModuleType], device: object = None) -> ModuleType:
+    return stock(device or "cpu")

@@ -37,6 +37,20 @@ _SPARSE: JsonObject = _SMALL | {
     "index_n_heads": 4,
     "index_topk": 128,
 }
+_QWEN_EXPERTS: JsonObject = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 64,
+    "shared_expert_intermediate_size": 64,
+}
+_GROUPED_EXPERTS: JsonObject = {
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 64,
+    "n_group": 1,
+    "topk_group": 1,
+    "routed_scaling_factor": 2.5,
+}
 
 SHAPES: dict[str, JsonObject] = {
     # gpt-oss: every other layer sees a window of 128 tokens.
@@ -53,4 +67,69 @@ SHAPES: dict[str, JsonObject] = {
     "state": _DELTA_NET | {"architectures": ["Qwen3_5ForCausalLM"]},
     # DeepSeek V3.2: latent attention over the 128 tokens that an indexer picks.
     "sparse": _SPARSE | {"architectures": ["DeepseekV32ForCausalLM"]},
+    # The same with the widths that CUDA's kernels fix. It picks 2,048 tokens, and is slow on a CPU.
+    "sparse-full-width": _SPARSE
+    | {
+        "architectures": ["DeepseekV32ForCausalLM"],
+        "hidden_size": 256,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 64,
+        "q_lora_rank": 256,
+        "kv_lora_rank": 512,
+        "qk_nope_head_dim": 128,
+        "v_head_dim": 128,
+        "index_n_heads": 64,
+        "index_topk": 2048,
+    },
+    # Its last layer has experts, and reuses the choice of the layer before.
+    "glm-5": _SPARSE
+    | _GROUPED_EXPERTS
+    | {
+        "architectures": ["GlmMoeDsaForCausalLM"],
+        "num_hidden_layers": 3,
+        "index_topk_pattern": "FFS",
+        "rms_norm_eps": 1e-6,
+    },
+    # Windowed and full layers have heads of different widths.
+    "gemma-4": _SMALL
+    | {
+        "architectures": ["Gemma4ForCausalLM"],
+        "head_dim": 32,
+        "global_head_dim": 64,
+        "sliding_window": 128,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "vocab_size_per_layer_input": VOCABULARY,
+        "hidden_size_per_layer_input": 16,
+        "tie_word_embeddings": True,
+    },
+    "qwen3-next": _DELTA_NET | _QWEN_EXPERTS | {"architectures": ["Qwen3NextForCausalLM"], "rope_theta": 1e7},
+    "qwen3.5-moe": _DELTA_NET | _QWEN_EXPERTS | {"architectures": ["Qwen3_5MoeForCausalLM"]},
+    # Mamba2.
+    "nemotron-h": {name: value for name, value in _SMALL.items() if name != "num_hidden_layers"}
+    | _GROUPED_EXPERTS
+    | {
+        "architectures": ["NemotronHForCausalLM"],
+        "hybrid_override_pattern": "ME*M-",
+        "head_dim": 64,
+        "mamba_num_heads": 4,
+        "mamba_head_dim": 64,
+        "ssm_state_size": 64,
+        "n_groups": 2,
+        "moe_shared_expert_intermediate_size": 64,
+    },
+    # Latent attention, and a delta net whose decay differs by channel.
+    "kimi-linear": _SMALL
+    | {
+        "architectures": ["KimiLinearForCausalLM"],
+        "num_attention_heads": 2,
+        "kv_lora_rank": 128,
+        "qk_nope_head_dim": 64,
+        "v_head_dim": 64,
+        "linear_num_heads": 2,
+        "linear_head_dim": 32,
+        "layer_types": ["linear_attention"] * 3 + ["full_attention"],
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 64,
+    },
 }

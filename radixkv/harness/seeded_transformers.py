@@ -16,6 +16,8 @@ from xxhash import xxh3_64_intdigest
 
 from radixkv.engine.cpu.indexer import quantize
 
+transformers.logging.disable_progress_bar()
+
 
 def write(fields: Mapping[str, object], seed: int, folder: Path, dtype: torch.dtype = torch.bfloat16) -> None:
     """Saves the model that `fields` describe. Each weight depends only on its name and on `seed`."""
@@ -26,7 +28,7 @@ def write(fields: Mapping[str, object], seed: int, folder: Path, dtype: torch.dt
         random = np.random.default_rng([seed, xxh3_64_intdigest(name.encode())])
         mean, spread = _distribution(name, weight)
         weight.data = torch.from_numpy(random.normal(mean, spread, weight.shape)).bfloat16()
-    transformers.logging.disable_progress_bar()
+
     model.to(dtype).save_pretrained(folder)
 
 

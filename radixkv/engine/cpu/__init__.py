@@ -59,5 +59,11 @@ def install() -> None:
     import radixkv_patches
 
     radixkv_patches.apply(
-        "cpu_attention", "cpu_host_pool", "cpu_lora", "cpu_models", "cpu_processes", "cpu_streams"
+        "cpu_attention",
+        "cpu_configs",
+        "cpu_host_pool",
+        "cpu_lora",
+        "cpu_models",
+        "cpu_processes",
+        "cpu_streams",
     )

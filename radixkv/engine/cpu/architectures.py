@@ -17,6 +17,12 @@ ARCHITECTURES = {
     "GlmMoeDsaForCausalLM": Architecture("glm4_moe", ("cpu_latent", "cpu_indexer")),
     "GptOssForCausalLM": Architecture("gpt_oss", ("cpu_dtype",), limits_attention=True),
     "Qwen2_5_VLForConditionalGeneration": Architecture("qwen2_5_vl"),
+    "Gemma4ForCausalLM": Architecture("gemma4_causal", limits_attention=True),
+    "Gemma4ForConditionalGeneration": Architecture("gemma4_mm", limits_attention=True),
+    "KimiLinearForCausalLM": Architecture(
+        "kimi_linear", ("cpu_dtype", "cpu_latent", "cpu_states", "cpu_kda")
+    ),
+    "NemotronHForCausalLM": Architecture("nemotron_h", ("cpu_mamba2",)),
     "Qwen3NextForCausalLM": Architecture("qwen3_next", ("cpu_dtype", *_QWEN)),
     "Qwen3_5ForCausalLM": Architecture("qwen3_5_text", _QWEN),
     "Qwen3_5MoeForCausalLM": Architecture("qwen3_5_text", _QWEN),

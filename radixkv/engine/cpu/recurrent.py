@@ -27,6 +27,22 @@ def _decayed_products(left: torch.Tensor, right: torch.Tensor, log_decay: torch.
     return torch.einsum("hid,hijd->hij", left, fade * right[:, None]).tril_()
 
 
+def _accumulate(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, log_decay: torch.Tensor, state: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Adds each token's value under its key to a fading state. Returns what the queries read, and the state.
+
+    Here heads come first, and `log_decay` is summed from the chunk's start.
+    """
+    outputs = (query * log_decay.exp()) @ state.mT + _decayed_products(query, key, log_decay) @ value
+    whole = log_decay[:, -1:]
+    return outputs, state * whole.exp() + value.mT @ (key * (whole - log_decay).exp())
+
+
+def _per_head(grouped: torch.Tensor, heads: int) -> torch.Tensor:
+    return grouped.float().repeat_interleave(heads // grouped.shape[1], dim=1)
+
+
 def delta_rule(
     queries: torch.Tensor,
     keys: torch.Tensor,
@@ -42,7 +58,7 @@ def delta_rule(
     """
 
     def unit(vectors: torch.Tensor) -> torch.Tensor:
-        vectors = vectors.float().repeat_interleave(values.shape[1] // vectors.shape[1], dim=1)
+        vectors = _per_head(vectors, values.shape[1])
         return vectors * (vectors.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
 
     inputs = unit(queries) * keys.shape[-1] ** -0.5, unit(keys), values, log_decay, rates[..., None]
@@ -57,8 +73,26 @@ def delta_rule(
             upper=False,
             unitriangular=True,
         )
-        outputs.append((query * decay.exp()) @ before.mT + _decayed_products(query, key, decay) @ corrections)
-        whole = decay[:, -1:]
-        states.append(before * whole.exp() + corrections.mT @ (key * (whole - decay).exp()))
+        output, after = _accumulate(query, key, corrections, decay, before)
+        outputs.append(output)
+        states.append(after)
     state.copy_(states.pop())
     return torch.cat(outputs, dim=1).transpose(0, 1).to(values.dtype), states
+
+
+def state_space(
+    queries: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    log_decay: torch.Tensor,
+    state: torch.Tensor,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """One chunk of Mamba2, whose C and B are the queries and keys. Returns the outputs and the new state.
+
+    `log_decay` is (tokens, heads).
+    """
+    heads = values.shape[1]
+    inputs = _per_head(queries, heads), _per_head(keys, heads), values, log_decay.cumsum(dim=0)[..., None]
+    query, key, value, decay = (part.float().transpose(0, 1) for part in inputs)
+    outputs, after = _accumulate(query, key, value, decay, state.float())
+    return outputs.transpose(0, 1), after
