@@ -4,8 +4,10 @@ Reason: SGLang's defaults there assume CUDA. This is also the first place that k
 its stand-ins load here, before the workers fork, and other models do not pay for them.
 """
 
+import logging
 from collections.abc import Callable
 from importlib import import_module
+from pathlib import Path
 
 import radixkv_patches
 from sglang.srt.arg_groups import overrides
@@ -16,6 +18,8 @@ from sglang.srt.plugins.hook_registry import HookRegistry
 from sglang.srt.server_args import ServerArgs
 
 from radixkv.engine.cpu.architectures import ARCHITECTURES, Architecture
+
+logger = logging.getLogger(__name__)
 
 MIN_STATES = 32
 TOKENS_PER_STATE = 128
@@ -31,6 +35,13 @@ def adjust_to_model(server_args: ServerArgs, stock: Callable[[ServerArgs], None]
     if not (architecture := ARCHITECTURES.get(name)):
         return stock(server_args)
     _load(name, architecture)
+    if not flags.skip_tokenizer_init and _lacks(flags.tokenizer_path, "token*", "vocab*", "*.model"):
+        logger.warning("radixkv: the model has no tokenizer, so it takes only token ids")
+        declare(skip_tokenizer_init=True)
+    if model.is_multimodal and _lacks(flags.tokenizer_path, "*processor_config.json"):
+        logger.warning("radixkv: the model has no processor, so it takes no images, audio or video")
+        declare(enable_multimodal=False)
+        server_args._model_config = None  # SGLang builds it again
     if model.is_hybrid_swa and flags.swa_full_tokens_ratio is None:
         declare(swa_full_tokens_ratio=1.0)  # a CPU's pool is so small that one chunk may fill it
     if mambaish_config(model):
@@ -46,6 +57,11 @@ def adjust_to_model(server_args: ServerArgs, stock: Callable[[ServerArgs], None]
         declare(attention_backend="intel_amx")
     stock(server_args)
     declare(**backends)
+
+
+def _lacks(path: str, *patterns: str) -> bool:
+    """Whether `path` is a folder that has no file of any of these names."""
+    return Path(path).is_dir() and not any(any(Path(path).glob(pattern)) for pattern in patterns)
 
 
 def _load(name: str, architecture: Architecture) -> None:

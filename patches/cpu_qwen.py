@@ -1,12 +1,14 @@
 """Target: the small fused kernels of Qwen3-Next and Qwen3.5.
 
-Reason: they are written in Triton. Qwen3-Next also builds a layer on the device that torch was compiled for.
+Reason: they are written in Triton. SGLang's Qwen3-Next also builds a layer on the device that torch was
+compiled for, and gives experts to every layer.
 """
 
 from collections.abc import Callable
 from types import ModuleType
 
 import torch
+from sglang.srt.models.qwen2_moe import Qwen2MoeMLP
 from sglang.srt.plugins.hook_registry import HookType, plugin_hook
 
 ELEMENTWISE = "sglang.kernels.ops.elementwise.elementwise"
@@ -52,3 +54,13 @@ def gate_shared_expert(
 @plugin_hook("torch.get_device_module", HookType.AROUND)
 def default_to_cpu(stock: Callable[[object], ModuleType], device: object = None) -> ModuleType:
     return stock(device or "cpu")
+
+
+@plugin_hook("sglang.srt.models.qwen3_next.Qwen3HybridLinearDecoderLayer.__init__")
+@plugin_hook("sglang.srt.models.qwen3_next.Qwen3HybridAttentionDecoderLayer.__init__")
+def make_dense(_: None, layer: torch.nn.Module, *args: object, **kwargs: object) -> None:
+    config, index = layer.config, layer.layer_id
+    if index in (config.mlp_only_layers or ()) or (index + 1) % config.decoder_sparse_step:
+        layer.mlp = Qwen2MoeMLP(
+            config.hidden_size, config.intermediate_size, config.hidden_act, reduce_results=False
+        )
