@@ -6,7 +6,7 @@ from pathlib import Path
 from radixkv.bench import ttft
 from radixkv.bench.gpu.runner import Finding
 from radixkv.bench.serve import contenders
-from radixkv.bench.serve.plan import Agenda
+from radixkv.bench.serve.agenda import Agenda
 from radixkv.bench.serve.workloads import GENERATED, Scale
 from radixkv.config.json_types import JsonObject
 from radixkv.harness.server import running

@@ -13,7 +13,7 @@ import click
 from click.decorators import FC
 
 from radixkv.bench.serve import contenders, report, text
-from radixkv.bench.serve.plan import Agenda
+from radixkv.bench.serve.agenda import Agenda
 from radixkv.bench.serve.workloads import GENERATED, Scale, Workload, replayed
 from radixkv.config.flags import canonical, without_secrets
 from radixkv.config.json_types import JsonObject
@@ -119,7 +119,7 @@ def _workloads(given: _Options, scale: Scale, repeats: int) -> dict[str, Workloa
     return chosen or dict(GENERATED)
 
 
-def _plan(given: _Options) -> Agenda:
+def _agenda(given: _Options) -> Agenda:
     preset, parts = _PRESETS[given.preset], given.only or _PARTS
     if given.rate is not None and math.isnan(given.rate):
         raise options.Refusal("--rate must be a number")
@@ -142,7 +142,7 @@ def _plan(given: _Options) -> Agenda:
     )
 
 
-def _against_url(plan: Agenda, urls: tuple[str, ...], given: _Options) -> JsonObject:
+def _against_url(agenda: Agenda, urls: tuple[str, ...], given: _Options) -> JsonObject:
     for name in ("server", "hicache", "radixkv", "disk_mib", "scratch"):
         if getattr(given, name):
             raise options.Refusal(f"--{name.replace('_', '-')} is for servers started here, not for a URL")
@@ -150,26 +150,30 @@ def _against_url(plan: Agenda, urls: tuple[str, ...], given: _Options) -> JsonOb
         raise options.Refusal("give one URL, or two for replicas of one model")
     server = contenders.UrlContender(urls, given.model)
     notes = [
-        f"The workloads assume pools of {plan.scale.gpu_tokens:,} and {plan.scale.host_tokens:,} tokens; "
+        f"The workloads assume pools of {agenda.scale.gpu_tokens:,} and {agenda.scale.host_tokens:,} tokens; "
         "give the server's own with --gpu-tokens and --host-tokens, or nothing may be evicted."
     ]
-    if plan.reroute and len(urls) == 1:
+    if agenda.reroute and len(urls) == 1:
         notes.append("No rerouted state: that needs a second replica's URL.")
-    return plan.run([server], {"model": server.endpoint.model}, notes)
+    return agenda.run([server], {"model": server.endpoint.model}, notes)
 
 
-def _side_by_side(plan: Agenda, given: _Options) -> JsonObject:
-    model, disk_mib = given.model or "seeded", given.disk_mib or plan.scale.host_tokens // 8
+def _side_by_side(agenda: Agenda, given: _Options) -> JsonObject:
+    model, disk_mib = given.model or "seeded", given.disk_mib or agenda.scale.host_tokens // 8
     names = [name for name in contenders.NAMES if name in (given.server or contenders.NAMES)]
     for name in ("hicache", "radixkv"):
         if getattr(given, name) and name not in names:
             raise options.Refusal(f"--{name} changes a server that --server leaves out")
-    settings = contenders.settings_of(names, plan.scale, disk_mib, given.hicache, given.radixkv)
+    settings = contenders.settings_of(names, agenda.scale, disk_mib, given.hicache, given.radixkv)
     backends = {name: own["sglang"].get("hicache-storage-backend") for name, own in settings.items()}
     notes = [
-        f"Sizes: {plan.scale.gpu_tokens:,} tokens in the GPU pool, {plan.scale.host_tokens:,} in host memory "
+        f"Sizes: {agenda.scale.gpu_tokens:,} tokens in the GPU pool, {agenda.scale.host_tokens:,} in host memory "
         f"and {disk_mib:,} MiB on disk, for each server that has the tier"
-        + (f", in each of its {plan.scale.groups} data-parallel groups." if plan.scale.groups > 1 else "."),
+        + (
+            f", in each of its {agenda.scale.groups} data-parallel groups."
+            if agenda.scale.groups > 1
+            else "."
+        ),
         *(
             f"The store of {name} is not capped: {backend} takes no size."
             for name, backend in backends.items()
@@ -192,7 +196,7 @@ def _side_by_side(plan: Agenda, given: _Options) -> JsonObject:
             tokenizer = text.write_seeded_tokenizer(folder / "tokenizer")
             base = merged(base, {"sglang": {"skip-tokenizer-init": None, "tokenizer-path": str(tokenizer)}})
         with contenders.start(settings, base, folder, at_once=not has_gpu()) as started:
-            return plan.run(started, setup, notes)
+            return agenda.run(started, setup, notes)
 
 
 @click.command("serve")
@@ -258,8 +262,8 @@ def command(urls: tuple[str, ...], as_json: bool, html: Path | None, **values: A
     if html and not (html.parent.is_dir() and os.access(html.parent, os.W_OK)):
         raise options.Refusal(f"cannot write {html}: its folder is missing or read-only")
     given = _Options(**values)
-    plan = _plan(given)
-    result = _against_url(plan, urls, given) if urls else _side_by_side(plan, given)
+    agenda = _agenda(given)
+    result = _against_url(agenda, urls, given) if urls else _side_by_side(agenda, given)
     if as_json:
         click.echo(json.dumps(result, indent=2, default=str))
     else:
