@@ -22,6 +22,9 @@ _FEW_GRAPHS = {"cuda-graph-max-bs-decode": 8, "cuda-graph-max-bs-prefill": 64, "
 _EAGER = {"cuda-graph-backend-decode": "disabled", "cuda-graph-backend-prefill": "disabled"}
 _GRAPHS = {"cuda-graph-backend-decode": "full", "decode-log-interval": 1}
 
+# So that a prompt leaves windows or states behind at several depths.
+_CHUNKED = {"chunked-prefill-size": 256}
+
 
 class GpuSetup(msgspec.Struct):
     scratch: str
@@ -118,10 +121,10 @@ CASES = {
         {"SGLANG_FORCE_FUSED_OP_BACKEND": "torch"},
     ),
     "fp8": _self_test(_EAGER | {"kv-cache-dtype": "fp8_e4m3"}),
-    "first-token": GpuCase(_first_token, gpu_gib=44, disk_gib=24),
+    "first-token": GpuCase(_first_token, gpu_gib=44, disk_gib=36),
     "throughput": GpuCase(_throughput, gpu_gib=48, disk_gib=36),
-    "window": _walk("window", {}),
-    "state": _walk("state", {"max-mamba-cache-size": 48}),
+    "window": _walk("window", _CHUNKED),
+    "state": _walk("state", _CHUNKED | {"max-mamba-cache-size": 48}),
     "sparse": _walk("sparse", {})._replace(modules=("deep_gemm",)),
     "images": _walk("images", {"mm-attention-backend": "sdpa"}),
     "speculation": _walk("eagle", {}),

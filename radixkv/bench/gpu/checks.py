@@ -106,7 +106,8 @@ def tier_walk(
     if by_traffic:
         demote = _crowding(prefix_tokens + 64)
         sizes = merged(tier_settings(prefix_tokens + 96), {"kv-cache": {"eviction": "lru"}})
-    with Server(merged(settings, sizes), Path("prod")) as server:
+    disk = {"kv-cache": {"nvme": {"size": f"{12 * prefix_tokens} tokens"}}}  # 3 GiB for an 8B model
+    with Server(merged(settings, sizes, disk), Path("prod")) as server:
         # SGLang may turn overlap off for a kind of model, and then that is what production runs.
         yield _engine(server, must_overlap=by_traffic)
         steps = walk(server, ids, _NEW_TOKENS, demote=demote, restart=by_traffic, **fields)

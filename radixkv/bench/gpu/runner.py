@@ -3,6 +3,7 @@
 A case can fail, hang or take its servers down without costing the others more than its stage's time.
 """
 
+import shutil
 import subprocess
 import time
 from collections.abc import Callable, Sequence
@@ -132,6 +133,8 @@ class CaseRunner(NamedTuple):
             share = stage.weight / sum(later.weight for later in stages[index:])
             cases = [waiting[name] for name in stage.names if name in waiting]
             self._run_stage(cases, time.monotonic() + left_s * share - _CLEAR_S)
+            for name in stage.names:  # the next stage may need the room
+                shutil.rmtree(self.scratch / name, ignore_errors=True)
 
     def _run_stage(self, waiting: list[CaseResult], deadline_s: float) -> None:
         running: list[_CaseProcess] = []
