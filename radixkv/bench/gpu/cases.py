@@ -94,6 +94,13 @@ def _walk(kind: str, flags: JsonObject, *, by_traffic: bool = False) -> GpuCase:
     return GpuCase(run)
 
 
+def _sparse(setup: GpuSetup) -> Iterator[Finding]:
+    """CUDA's kernels fix the widths, and pick 2,048 tokens. The index matters only for a longer prefix."""
+    if setup.gpu_bytes:
+        return checks.tier_walk(setup.small("sparse-full-width", {}), 4096)
+    return checks.tier_walk(setup.small("sparse", {}), setup.prefix_tokens)
+
+
 def _first_token(setup: GpuSetup) -> Iterator[Finding]:
     return timings.first_token(setup.large(), 1024 if setup.rehearsal else 4096)
 
@@ -125,7 +132,7 @@ CASES = {
     "throughput": GpuCase(_throughput, gpu_gib=48, disk_gib=36),
     "window": _walk("window", _CHUNKED),
     "state": _walk("state", _CHUNKED | {"max-mamba-cache-size": 48}),
-    "sparse": _walk("sparse", {})._replace(modules=("deep_gemm",)),
+    "sparse": GpuCase(_sparse, modules=("deep_gemm",)),
     "images": _walk("images", {"mm-attention-backend": "sdpa"}),
     "speculation": _walk("eagle", {}),
     "data-parallel": _walk("llama", {"dp-size": 2})._replace(gpus=2),

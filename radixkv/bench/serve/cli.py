@@ -166,14 +166,11 @@ def _side_by_side(agenda: Agenda, given: _Options) -> JsonObject:
             raise options.Refusal(f"--{name} changes a server that --server leaves out")
     settings = contenders.settings_of(names, agenda.scale, disk_mib, given.hicache, given.radixkv)
     backends = {name: own["sglang"].get("hicache-storage-backend") for name, own in settings.items()}
+    scale = agenda.scale
+    in_groups = f", in each of its {scale.groups} data-parallel groups" if scale.groups > 1 else ""
     notes = [
-        f"Sizes: {agenda.scale.gpu_tokens:,} tokens in the GPU pool, {agenda.scale.host_tokens:,} in host memory "
-        f"and {disk_mib:,} MiB on disk, for each server that has the tier"
-        + (
-            f", in each of its {agenda.scale.groups} data-parallel groups."
-            if agenda.scale.groups > 1
-            else "."
-        ),
+        f"Sizes: {scale.gpu_tokens:,} tokens in the GPU pool, {scale.host_tokens:,} in host memory "
+        f"and {disk_mib:,} MiB on disk, for each server that has the tier{in_groups}.",
         *(
             f"The store of {name} is not capped: {backend} takes no size."
             for name, backend in backends.items()
