@@ -35,7 +35,7 @@ _spent_us: Counter[str] = Counter()
 _open: list[str] = []
 
 
-def _timed(part: str, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _timed(part: str, original: Callable[..., object], *args: object, **kwargs: object) -> Any:
     _open.append(part)
     started_ns = time.thread_time_ns()
     try:
@@ -53,7 +53,7 @@ for _part, _targets in _PARTS.items():
 
 
 @plugin_hook(f"{_SCHEDULER}.handle_generate_request", HookType.BEFORE)
-def _note(*args: Any, **kwargs: Any) -> None:
+def _note(*args: object, **kwargs: object) -> None:
     with open(os.environ["RADIXKV_TIMING_FILE"], "ab") as file:
         file.write(orjson.dumps(_spent_us, option=orjson.OPT_APPEND_NEWLINE))
     _spent_us.clear()

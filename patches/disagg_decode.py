@@ -13,8 +13,8 @@ from typing import Any
 
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType, plugin_hook
 
-from radixkv.cache.reporter import Reporter
 from radixkv.engine.scheduler import transfer, worker
+from radixkv.engine.scheduler.worker import Worker
 
 _PACKAGE = "sglang.srt.disaggregation"
 _LOOP = f"{_PACKAGE}.decode.SchedulerDisaggregationDecodeMixin"
@@ -41,7 +41,9 @@ def _set_aside(scheduler: Any, reqs: list[Any]) -> Iterator[None]:
 
 
 @plugin_hook(f"{_PACKAGE}.decode.DecodePreallocQueue.add", HookType.AROUND)
-def _arrive(add: Callable[..., Any], queue: Any, req: Any, is_retracted: bool = False, **options: Any) -> Any:
+def _arrive(
+    add: Callable[..., object], queue: Any, req: Any, is_retracted: bool = False, **options: Any
+) -> Any:
     # SGLang keeps a copy of a preempted request's KV, however it was first computed.
     alone = req.bootstrap_host is None and not is_retracted
     queue.scheduler.tree_cache.arrive(req, restore=alone)
@@ -53,19 +55,22 @@ def _arrive(add: Callable[..., Any], queue: Any, req: Any, is_retracted: bool = 
 
 
 @plugin_hook(f"{_LOOP}.process_decode_queue", HookType.AROUND)
-def _admit(process: Callable[..., Any], scheduler: Any, *args: Any, **kwargs: Any) -> Any:
+def _admit(process: Callable[..., object], scheduler: Any, *args: object, **kwargs: object) -> Any:
     """A pair must not take the pages that a prompt's next chunk needs: each would wait for the other."""
     return scheduler.chunked_req is None and process(scheduler, *args, **kwargs)
 
 
 @plugin_hook(f"{_LOOP}.get_next_disagg_decode_batch_to_run", HookType.AROUND)
-def _next_batch(decode_step: Callable[..., Any], scheduler: Any, running_batch: Any) -> Any:
+def _next_batch(decode_step: Callable[..., object], scheduler: Any, running_batch: Any) -> Any:
     """Each of the two steps sees only its own kind of request. Those already under way go first."""
     ready = [req for req in scheduler.waiting_queue if req.kv.holds_kv]
     alone = [req for req in scheduler.waiting_queue if not req.kv.holds_kv]
     last = scheduler.last_batch
     mid_prefill = scheduler.chunked_req is not None or (last is not None and last.forward_mode.is_extend())
-    others_first = ready or scheduler.disagg_decode_prealloc_queue.retracted_queue
+    # SGLang has only a few slots for copies from host memory, and paired requests take them too.
+    cache = scheduler.tree_cache
+    no_slot = cache.cache_controller is not None and not cache.has_free_load_back_slot()
+    others_first = ready or scheduler.disagg_decode_prealloc_queue.retracted_queue or no_slot
     if mid_prefill or (alone and not others_first):
         with _set_aside(scheduler, alone + ready if others_first else []):
             return scheduler.get_next_batch_to_run(running_batch, last)
@@ -73,7 +78,20 @@ def _next_batch(decode_step: Callable[..., Any], scheduler: Any, running_batch: 
         return decode_step(scheduler, running_batch)
 
 
-def _release_if_held(release: Callable[..., None], req: Any, *args: Any, **kwargs: Any) -> None:
+@plugin_hook("sglang.srt.managers.scheduler.Scheduler.run_batch", HookType.BEFORE)
+def wait_for_paired_loads(scheduler: Any, batch: Any, *args: object, **kwargs: object) -> None:
+    """Makes a prefill wait for every copy from host memory that is under way.
+
+    A paired request's pages count as on the GPU before their copy has ended, so an unpaired one may match
+    them.
+    """
+    controller = scheduler.tree_cache.cache_controller
+    loading = controller is not None and controller.ack_load_queue
+    if loading and batch.forward_mode.is_extend() and batch.hicache_consumer_index < 0:
+        batch.hicache_consumer_index = controller.layer_done_counter.producer_index
+
+
+def _release_if_held(release: Callable[..., None], req: Any, *args: object, **kwargs: object) -> None:
     if req.kv.holds_kv:
         release(req, *args, **kwargs)
 
@@ -100,5 +118,5 @@ def _note_tier(queue: Any, entry: Any) -> None:
     f"{_PACKAGE}.decode_schedule_batch_mixin.ScheduleBatchDisaggregationDecodeMixin.process_prebuilt",
     HookType.BEFORE,
 )
-def _received(batch: Any, *args: Any, **kwargs: Any) -> None:
-    worker.current.observe(Reporter.received, batch.reqs)
+def _received(batch: Any, *args: object, **kwargs: object) -> None:
+    worker.current.observe(Worker.received, batch)

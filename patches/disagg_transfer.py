@@ -31,12 +31,12 @@ def _listen_on_host_only(*_: object, **__: object) -> None:
 
 
 @plugin_hook("sglang.srt.disaggregation.utils.MetadataBuffers.set_buf")
-def _add_tier(_: None, buffers: Any, req: Any, *args: Any, **kwargs: Any) -> None:
+def _add_tier(_: None, buffers: Any, req: Any, *args: object, **kwargs: object) -> None:
     buffers.cached_tokens[req.metadata_buffer_index][transfer.REMOTE_TOKENS_SLOT] = req.radixkv.remote_tokens
 
 
 @plugin_hook("sglang.srt.disaggregation.prefill.PrefillBootstrapQueue.add", HookType.BEFORE)
-def _arrive(queue: Any, req: Any, *args: Any, **kwargs: Any) -> None:
+def _arrive(queue: Any, req: Any, *args: object, **kwargs: object) -> None:
     transfer.paired.add(req)
-    if req.bootstrap_host == FAKE_BOOTSTRAP_HOST and req.radixkv.stamp.holds:
+    if req.bootstrap_host == FAKE_BOOTSTRAP_HOST and req.radixkv.meta.holds:
         req.skip_radix_cache_insert = False

@@ -10,5 +10,5 @@ from sglang.srt.plugins.hook_registry import HookType, plugin_hook
 
 
 @plugin_hook("sglang.srt.managers.scheduler.Scheduler._prefetch_kvcache", HookType.REPLACE)
-def _arrive(scheduler: Any, req: Any, *args: Any, **kwargs: Any) -> None:
+def _arrive(scheduler: Any, req: Any, *args: object, **kwargs: object) -> None:
     scheduler.tree_cache.arrive(req)

@@ -1,112 +1,85 @@
-"""Ends blocks' lives before the policy would: at a TTL, above a quota, or when an admin says so."""
+"""Deletes blocks before the policy would: at a TTL, above a quota, or when an admin says so."""
 
 import heapq
-from typing import Any
+from collections.abc import Sequence
 
-import numpy as np
-from sglang.srt.mem_cache.base_prefix_cache import EvictParams
+from radixkv.cache.base import NVME, PENDING_DELETE, Engine, Node, subtree
+from radixkv.cache.memory import MemoryIndex
+from radixkv.core.scope import Selector
 
-from radixkv.cache.tenants import PARTITION_MASK
-from radixkv.cache.tiers.disk import HELD_RECHECK_S
-from radixkv.engine.scheduler.tree import CONDEMNED, FULL, LEVELS, Node, PolicyTree
+# A block that only a hold keeps from expiring is looked at again after this long.
+HELD_RECHECK_S = 60.0
 
 
-class Lifetimes:
-    def __init__(self, cache: Any) -> None:
-        self._cache = cache
-        self._tree: PolicyTree = cache.tree_core
-        self._disk_is_capped = False
+class Expiry:
+    """Acts on the GPU and host memory. Each tier below them expires and purges its own blocks."""
+
+    def __init__(self, index: MemoryIndex, engine: Engine) -> None:
+        self._index, self._engine = index, engine
 
     def enforce(self, now_s: float) -> None:
-        """Runs before each request is matched, and once a second."""
-        tree = self._tree
-        tree.holds.expire(now_s)
-        due = self._expired(now_s) if tree.tenants.ttls_s else []
-        self._delete(due)
-        disk = self._cache.disk
-        if disk is None:
-            return
-        if not self._disk_is_capped and now_s:  # a TTL may be new, or shorter, since the last run
-            self._disk_is_capped = True
-            for partition, ttl_s in tree.tenants.ttls_s.items():
-                disk.store.cap_expiry(partition << 32, PARTITION_MASK, now_s + ttl_s)
-        disk.expire(now_s)
+        """Ends holds and blocks whose time is up, and trims tenants to their quotas."""
+        self._index.holds.expire(now_s)
+        self._delete(self._expired(now_s) if self._index.rules.ttls_s else [])
 
-    def invalidate(self, tag: int, mask: int, prefix: tuple[list[Node], np.ndarray] | None = None) -> None:
-        """Deletes the blocks whose tags match, or a prefix: its matched nodes, and its keys."""
-        cache, tree = self._cache, self._tree
-        for req in cache.started_requests():
-            if req.radixkv.tag & mask == tag:
-                req.skip_radix_cache_insert = True  # what it computes may follow from a deleted block
-        if cache.lower is not None:
-            cache.lower.promotion.void(tag, mask)
-        if prefix is None:
-            self._delete([node for node in tree.root_node.children.values() if node.tag & mask == tag])
-        else:
-            self._delete(self._branch(*prefix))
-        for source in filter(None, (cache.disk, cache.remote)):
-            source.purge(tag, mask, None if prefix is None else prefix[1])
+    def delete_selected(self, selector: Selector) -> None:
+        self._delete([n for n in self._index.tree.root.children.values() if selector.matches(n.state.scope)])
 
-    def _branch(self, path: list[Node], keys: np.ndarray) -> list[Node]:
-        """The highest node from which nothing hangs but the prefix and what follows it, if there is one."""
-        whole = sum(len(node.key) for node in path) == len(keys) * self._tree.page_size
+    def delete_prefix(self, path: Sequence[Node], blocks: int) -> None:
+        """Deletes a prefix of `blocks`, of which memory holds `path`, with all that follows it. Its start
+        stays only as far as another branch or a hold needs it."""
+        whole = sum(len(node.key) for node in path) == blocks * self._index.layout.block_tokens
         if not path or (path[-1].children and not whole):
-            return []
-        while len(path) > 1 and len(path[-2].children) == 1 and not self._held(path[-2])[0]:
+            return
+        while len(path) > 1 and len(path[-2].children) == 1 and not self._index.held(path[-2], NVME)[0]:
             path = path[:-1]
-        return path[-1:]
-
-    def _held(self, node: Node) -> tuple[int, float]:
-        """How many of the node's blocks a hold that ends in it keeps, and until when."""
-        return (0, 0.0) if node.keys is None else self._tree.holds.deepest(node.keys[:, 0], LEVELS["nvme"])
+        self._delete([path[-1]])
 
     def _kept_until_s(self, node: Node) -> float:
         """Until when a hold needs all of the node. A front part that one needs is split off."""
-        tree = self._tree
-        if until_s := max((self._held(n)[1] for n in tree.subtree(node) if n is not node), default=0.0):
+        held = self._index.held
+        if until_s := max(
+            (held(below, NVME)[1] for below in subtree(node) if below is not node), default=0.0
+        ):
             return until_s
-        blocks, until_s = self._held(node)
-        if 0 < blocks < len(node.keys):
-            tree.split(node, blocks)
+        blocks, until_s = held(node, NVME)
+        if 0 < blocks < len(node.state.keys):
+            self._index.tree.split(node, blocks)
             return 0.0
         return until_s
 
     def _expired(self, now_s: float) -> list[Node]:
-        """A node has one entry in the heap, which is put back if the node was used since."""
-        tree, due = self._tree, []
-        while tree.expiries and tree.expiries[0][0] <= now_s:
-            node = tree.find(heapq.heappop(tree.expiries)[1])
-            if node is None or node.tag == CONDEMNED:
+        """The nodes that are due. Each has one entry in the heap, which is put back if it was used since."""
+        index, due = self._index, []
+        while index.expiries and index.expiries[0][0] <= now_s:
+            node = index.tree.find(heapq.heappop(index.expiries)[1])
+            if node is None or node.state.scope == PENDING_DELETE:
                 continue
-            if node.expires_s > now_s:
-                again_s = node.expires_s
-            elif node.component_data[FULL].lock_ref:
+            if node.state.expires_s > now_s:
+                again_s = node.state.expires_s
+            elif index.tree.in_use(node):
                 again_s = now_s + 1
-            elif tree.holds and (until_s := self._kept_until_s(node)):
+            elif index.holds and (until_s := self._kept_until_s(node)):
                 again_s = min(until_s, now_s + HELD_RECHECK_S)
             else:
                 due.append(node)
                 continue
-            heapq.heappush(tree.expiries, (again_s, node.id))
+            heapq.heappush(index.expiries, (again_s, node.id))
         return due
 
     def _delete(self, tops: list[Node]) -> None:
-        """Frees subtrees. What is in use is put out of any request's reach, and freed later."""
-        cache, tree, size = self._cache, self._tree, self._tree.page_size
+        """Frees subtrees, and whatever is above a quota. What is in use is detached, and freed later."""
+        index = self._index
         for top in tops:
-            if top.tag != CONDEMNED:
-                for node in tree.subtree(top):
-                    node.storable = False
-                    tree.set_tag(node, CONDEMNED)
-        gpu, host = (leaves.shares for leaves in tree.tiers)
-        tree.trimming = True
-        if excess := gpu.excess():
-            cache.evict(EvictParams(num_tokens=excess * size))
-        if excess := host.excess():
-            cache.evict_host(excess * size)
-        tree.trimming = False
-        for top in filter(tree.has, tops):
-            del top.parent.children[top.key.child_key(size)]
-            top.key = top.key[:]
-            top.key.extra_key = f"condemned {top.id}"
-            top.parent.children[top.key.child_key(size)] = top
+            if top.state.scope != PENDING_DELETE:
+                for node in subtree(top):
+                    node.state.storable = False
+                    index.set_scope(node, PENDING_DELETE)
+        index.trimming = True
+        for leaves in index.levels:
+            if excess := leaves.shares.excess():
+                self._engine.evict(leaves.level, excess)
+        index.trimming = False
+        for top in tops:
+            if index.tree.find(top.id) is not None:
+                index.tree.detach(top)

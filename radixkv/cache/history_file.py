@@ -4,7 +4,7 @@ import logging
 import os
 from pathlib import Path
 
-from radixkv.engine.scheduler.ranks import Ranks
+from radixkv.cache.ranks import RankGroup
 from radixkv.policy import History
 from radixkv.store.admin import HISTORY
 
@@ -13,15 +13,15 @@ logger = logging.getLogger(__name__)
 _NAME, _DRAFT = HISTORY
 
 
-def load(history: History, folder: Path, ranks: Ranks) -> None:
-    """Every rank gets rank 0's copy, since all must evict alike."""
+def load(history: History, folder: Path, ranks: RankGroup) -> None:
+    """Gives every rank the first one's saved history, since all must evict alike."""
     data = None
     try:
         if ranks.index == 0 and (folder / _NAME).exists():
             data = (folder / _NAME).read_bytes()
     except OSError as error:
         logger.warning("radixkv: starting without the saved history: %s", error)
-    if data := ranks.gather(data)[0]:
+    if data := ranks.all_gather(data)[0]:
         try:
             history.load(data)
         except ValueError as error:
@@ -29,7 +29,7 @@ def load(history: History, folder: Path, ranks: Ranks) -> None:
 
 
 def save(history: History, folder: Path, room_bytes: float) -> None:
-    """For shutdown only: a history too large for its room forgets its blocks, and keeps what it learned."""
+    """Writes the history at shutdown. If it is too large, it forgets its blocks and keeps what it learned."""
     data = history.dump()
     if len(data) > room_bytes:
         history.clear()

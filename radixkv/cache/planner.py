@@ -1,134 +1,189 @@
-"""Restore or recompute: which store to read a prefix from, how much of it, and how long to wait."""
+"""Restore or recompute: which tier to read a prefix from, how much of it, and how long to wait."""
 
 import math
-import time
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
 
-from radixkv.cache.tiers.base import Source
-from radixkv.cache.tiers.disk import Disk
-from radixkv.cache.tiers.remote import Remote
-from radixkv.engine.scheduler.requests import Tracked
+import numpy as np
+
+from radixkv.cache.base import Clock, Engine, Lookup, Match, Request, Tier, keys_of
+from radixkv.cache.ranks import RankGroup
+from radixkv.core import keys as block_keys
+from radixkv.core.layout import KvLayout
 from radixkv.policy.cost import PrefillCost
-from radixkv.store import Transfer
 
 # Under `restore: auto` a read may always take this long, so that a scheduling hiccup does not waste it.
-_LEAST_PATIENCE_S = 0.1
+_LEAST_TIMEOUT_S = 0.1
 
 
 class Choice(NamedTuple):
-    source: Source
-    blocks: int
-    patience_s: float
+    tier: Tier
+    depth: int  # in blocks: the request resumes here once the read has ended
+    timeout_s: float  # for the whole read. A read that stalls is given up sooner.
 
 
 @dataclass(slots=True)
-class _Lookup:
-    transfer: Transfer
-    tracked: Tracked
-    start: int
-    gives_up_s: float
+class _Search:
+    """One request's walk down the tiers."""
 
-    def state(self, now_s: float) -> tuple[int, int, int]:
-        """Whether it is done, the blocks found, and whether it has neither failed nor run out of time."""
-        done = self.transfer.done
-        hopeful = self.transfer.error in (None, "missing") if done else now_s < self.gives_up_s
-        return done, self.transfer.blocks, hopeful
-
-
-def _patience_s(source: Source, recompute_s: float) -> float:
-    """Waiting out twice the price of a prefill proves a store slower, which spares the next request."""
-    return min(source.timeout_s, max(2 * recompute_s, _LEAST_PATIENCE_S))
+    request: Request
+    match: Match
+    then: Callable[[Choice | None], None]
+    tiers: list[Tier]  # those not yet ruled out; the first is being asked
+    answers: dict[str, Lookup | None] = field(default_factory=dict)  # of shared tiers, which are asked once
+    awaited: Lookup | None = None
+    gives_up_s: float = 0.0
 
 
-class Chooser:
-    """The disk's index is in memory. The remote tier must be asked, once for each stay in the queue."""
+class Planner:
+    def __init__(
+        self,
+        tiers: Sequence[Tier],
+        layout: KvLayout,
+        engine: Engine,
+        ranks: RankGroup,
+        clock: Clock,
+        prefill: PrefillCost | None,
+        block_bytes: int,
+        queued_bytes: Callable[[Tier], int],
+    ) -> None:
+        """Without `prefill`, whatever a tier holds is restored. `block_bytes` is this rank's share."""
+        self._tiers, self._layout, self._engine = tiers, layout, engine
+        self._ranks, self._clock, self._prefill = ranks, clock, prefill
+        self._block_bytes, self._queued_bytes = block_bytes, queued_bytes
+        self._searches: dict[str, _Search] = {}  # the latest of each request in the queue
+        self._awaiting: dict[str, _Search] = {}  # those that wait for a shared tier's answer
 
-    def __init__(self, cache: Any, restore: str, queued_bytes: Callable[[Source], int]) -> None:
-        self._ranks, self._block_tokens, self._queued_bytes = cache.ranks, cache.page_size, queued_bytes
-        self._disk: Disk | None = cache.disk
-        self._remote: Remote | None = cache.remote
-        self._prefill: PrefillCost | None = cache.prefill_cost if restore == "auto" else None
-        self._remote_stops: dict[str, int] = {}  # by request id: the block at which the remote match ends
-        self.lookups: dict[str, _Lookup] = {}  # by the id of the request that waits for each
-        self.others_delayed = 0  # requests that a prefill would hold up; the cache keeps this current
-
-    def choose(self, req: Any, start: int, stop: int) -> Choice | None:
-        """For the blocks from `start` to `stop`. With None, the request may be in `lookups`."""
-        tracked: Tracked = req.radixkv
-        tokens = req.full_untruncated_fill_ids
-        tracked.declined = False
-        if (disk := self._disk) is not None:
-            held, head = 0, tracked.first_keys(tokens, start + 1)
-            if disk.store.match(head[start:]):  # most lookups end here, having hashed one block
-                held = disk.store.match(tracked.first_keys(tokens, stop)[start:])
-            hidden = not held and disk.wanted.match(head[:, 0]) > start and disk.in_trouble()
-            if choice := self._weigh(disk, tracked, start, held, hidden):
-                return choice
-        if self._remote is None:
-            return None
-        if req.rid not in self._remote_stops:
-            self._look_up(self._remote, req, start, stop)
-        held = min(self._remote_stops[req.rid], stop) - start
-        return self._weigh(self._remote, tracked, start, held) if held > 0 else None
-
-    def poll(self, idle: bool) -> list[str]:
-        """Ends the lookups that every rank has an answer to. Returns the requests that found blocks."""
-        lookups, found = list(self.lookups.items()), []
-        if idle:
-            lookups[0][1].transfer.wait(0.001)
-        now_s = time.monotonic()
-        agreed = self._ranks.least([number for _, lookup in lookups for number in lookup.state(now_s)])
-        for position, (rid, lookup) in enumerate(lookups):
-            done, blocks, hopeful = agreed[3 * position : 3 * position + 3]
-            if done or not hopeful:
-                del self.lookups[rid]
-                if not hopeful:
-                    lookup.tracked.miss_reason = "deadline"
-                elif blocks:
-                    self._remote_stops[rid] = lookup.start + blocks
-                    found.append(rid)
-        return found
+    def choose(self, request: Request, match: Match, then: Callable[[Choice | None], None]) -> None:
+        """Calls `then`, now or in a later step, with the first tier that every rank finds worth reading."""
+        earlier = self._searches.get(request.rid)
+        search = _Search(request, match, then, list(self._tiers), earlier.answers if earlier else {})
+        self._searches[request.rid] = search
+        request.radixkv.declined = False
+        self._ask(search)
 
     def forget(self, rid: str) -> None:
-        self._remote_stops.pop(rid, None)
-        self.lookups.pop(rid, None)
+        """Ends the request's search without an answer, and drops what the shared tiers said."""
+        self._searches.pop(rid, None)
+        self._awaiting.pop(rid, None)
 
-    def _recompute_s(self, start: int, blocks: int) -> float:
-        """A read delays only its own request. A prefill also holds up every other one."""
-        size = self._block_tokens
-        prefill_s = None if self._prefill is None else self._prefill.seconds(blocks * size, start * size)
-        return math.inf if prefill_s is None else prefill_s * (1 + self.others_delayed)
+    def poll(self) -> None:
+        for position, search in enumerate(list(self._awaiting.values())):
+            lookup = search.awaited
+            assert lookup is not None
+            if not position and self._engine.is_idle:
+                lookup.wait(0.001)
+            done = lookup.done
+            in_time = not lookup.failed if done else self._clock.monotonic() < search.gives_up_s
+            self._vote(search, [done, in_time], self._on_lookup)
 
-    def _weigh(
-        self, source: Source, tracked: Tracked, start: int, held: int, hidden: bool = False
-    ) -> Choice | None:
-        """`hidden` says that a store in trouble may hold more than it shows."""
-        blocks, recompute_s = held, math.inf
-        if held and self._prefill is not None:
-            # Of a prefix too long to read within the timeout, the head is still worth having.
-            speed, size_bytes, queued_bytes = source.speed, source.block_bytes, self._queued_bytes(source)
-            blocks = int(min(held, (speed.bytes_within(source.timeout_s) - queued_bytes) / size_bytes))
-            recompute_s = self._recompute_s(start, blocks)
-            if blocks < 1 or speed.seconds(queued_bytes + blocks * size_bytes) > recompute_s:
-                source.probe(tracked.keys[start : start + held], tracked.tag)
-                blocks = 0
-        blocks, accepted = self._ranks.least([blocks, blocks == held and not hidden])
-        if blocks or not accepted:
-            tracked.declined = not accepted
-        source.declined += not accepted
-        return Choice(source, blocks, _patience_s(source, recompute_s)) if blocks else None
+    def _vote(
+        self, search: _Search, values: Sequence[int], then: Callable[[_Search, Sequence[int]], None]
+    ) -> None:
+        def unless_forgotten(agreed: Sequence[int]) -> None:
+            if self._searches.get(search.request.rid) is search:
+                then(search, agreed)
 
-    def _look_up(self, remote: Remote, req: Any, start: int, stop: int) -> None:
+        self._ranks.vote(values, unless_forgotten)
+
+    def _ask(self, search: _Search) -> None:
+        if not search.tiers:
+            search.then(None)
+        elif (tier := search.tiers[0]).is_local:
+            self._offer(search, tier.lookup(search.request, search.match))
+        elif tier.name not in search.answers:
+            self._look_up(search, tier)
+        elif (answer := search.answers[tier.name]) is not None:
+            self._offer(search, answer)
+        else:
+            self._ask_next(search)
+
+    def _ask_next(self, search: _Search) -> None:
+        del search.tiers[0]
+        self._ask(search)
+
+    def _look_up(self, search: _Search, tier: Tier) -> None:
         """A lookup that is not worth waiting for is made all the same, to keep its cost known."""
-        tracked: Tracked = req.radixkv
-        self._remote_stops[req.rid] = 0
-        transfer = remote.look_up(
-            tracked.first_keys(req.full_untruncated_fill_ids, stop)[start:], tracked.tag
+        search.answers[tier.name] = None
+        search.awaited = tier.lookup(search.request, search.match)
+        recompute_s = self._recompute_s(search.match.usable, search.match.limit)
+        search.gives_up_s = self._clock.monotonic() + min(tier.timeout_s, _timeout_s(recompute_s / 4))
+        # A hit takes two round trips.
+        worth_it = search.awaited is not None and 2 * tier.lookup_s < recompute_s
+        self._vote(search, [worth_it], self._on_worth)
+
+    def _on_worth(self, search: _Search, agreed: Sequence[int]) -> None:
+        if agreed[0]:
+            self._awaiting[search.request.rid] = search
+        else:
+            self._ask_next(search)
+
+    def _on_lookup(self, search: _Search, agreed: Sequence[int]) -> None:
+        done, in_time = agreed
+        if in_time and not done:
+            return
+        del self._awaiting[search.request.rid]
+        if in_time:
+            search.answers[search.tiers[0].name] = search.awaited
+        else:
+            search.request.radixkv.miss_reason = "deadline"
+        self._ask(search)
+
+    def _offer(self, search: _Search, lookup: Lookup | None) -> None:
+        """Votes for the depths that this rank could restore to.
+
+        With resume points the ranks intersect their sets, since a minimum might name a point that one lacks.
+        """
+        match, tier, has_points = search.match, search.tiers[0], self._layout.point_bytes > 0
+        kv = max(min(lookup.kv, match.limit), match.kv) if lookup else match.kv
+        points = [p for p in lookup.points if match.usable < p <= kv] if lookup else []
+        depth = max(points, default=match.usable) if has_points else kv
+        restores = depth > match.usable and self._should_restore(search, depth)
+        willing = restores if depth > match.usable else not (lookup and lookup.failed and tier.is_local)
+        offered = np.zeros(has_points * (match.limit - match.usable), np.int64)
+        offered[[point - match.usable - 1 for point in points]] = restores
+        self._vote(search, [willing, kv, restores, *offered.tolist()], partial(self._on_offer, tier))
+
+    def _on_offer(self, tier: Tier, search: _Search, agreed: Sequence[int]) -> None:
+        willing, kv, restores, *offered = agreed
+        match, state = search.match, search.request.radixkv
+        depth = kv if restores else match.usable
+        if offered:
+            state.fork_blocks = max(state.fork_blocks, kv)
+            depth = match.usable + max((at for at, there in enumerate(offered, 1) if there), default=0)
+        if depth > match.usable or not willing:
+            state.declined = not willing
+        tier.restores.declined += not willing
+        if depth > match.usable:
+            search.then(Choice(tier, depth, _timeout_s(self._recompute_s(match.usable, depth))))
+        else:
+            self._ask_next(search)
+
+    def _should_restore(self, search: _Search, depth: int) -> bool:
+        match, tier = search.match, search.tiers[0]
+        size_bytes = (max(depth - match.kv, 0) + self._layout.point_blocks) * self._block_bytes
+        if tier.speed.seconds(self._queued_bytes(tier) + size_bytes) <= self._recompute_s(
+            match.usable, depth
+        ):
+            return True
+        keys = keys_of(search.request, depth)
+        tier.probe(
+            keys[match.kv :] if depth > match.kv else block_keys.points(keys[-1:]),
+            search.request.radixkv.scope,
         )
-        recompute_s = self._recompute_s(start, stop - start)
-        worth_it = transfer is not None and 2 * remote.lookup_s < recompute_s  # a hit takes two round trips
-        if self._ranks.least([worth_it])[0] and transfer is not None:
-            gives_up_s = time.monotonic() + _patience_s(remote, recompute_s / 4)
-            self.lookups[req.rid] = _Lookup(transfer, tracked, start, gives_up_s)
+        return False
+
+    def _recompute_s(self, start: int, stop: int) -> float:
+        """What computing these blocks would cost. A prefill holds up every other request, and a read none."""
+        size = self._layout.block_tokens
+        seconds = (
+            None if self._prefill is None else self._prefill.seconds((stop - start) * size, start * size)
+        )
+        return math.inf if seconds is None else seconds * (1 + self._engine.request_count)
+
+
+def _timeout_s(recompute_s: float) -> float:
+    """Waiting out twice the price of a prefill proves a tier slower, which spares the next request."""
+    return max(2 * recompute_s, _LEAST_TIMEOUT_S)

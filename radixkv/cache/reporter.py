@@ -1,142 +1,150 @@
-"""Watches the scheduler, in shadow mode and in prod, and sends the facts on.
+"""Watches the scheduler, in shadow mode and in prod, and sends its events to the HTTP process.
 
 In shadow mode this is all that runs on the scheduler's thread: the engine's cache is not touched.
 """
 
-import time
 from collections import deque
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+from weakref import WeakSet
 
-import numpy as np
-
-from radixkv.cache.residency import Holdings
+from radixkv.cache.base import Clock, Node, Request
+from radixkv.cache.manager import CacheManager
+from radixkv.cache.residency import ResidencyFeed
 from radixkv.core import messages
-from radixkv.core.link import Sender
-from radixkv.engine.scheduler.cache import TieredCache
 
 
-class _Batch(NamedTuple):
+class EventSink(Protocol):
+    def buffer(self, event: messages.Event) -> None: ...
+
+    def send(self, *events: messages.Event) -> None: ...
+
+
+class Admission(NamedTuple):
+    """A request in a prefill batch. Lengths are in tokens."""
+
+    request: Request
+    cached: int
+    computed: int
+    reusable: int  # the longest match that it could have used
+    node: Node | None  # in prod, where its match ends
+
+
+class _PrefillBatch(NamedTuple):
     started_s: float
     extents: list[tuple[int, int]]
     first_tokens: list[str]
-    copy: Any  # SGLang's record of the batch's host-to-GPU copy, if it has one
+    copy_s: Callable[[], float] | None
 
 
 class Reporter:
-    def __init__(self, sender: Sender | None, cache: TieredCache | None, block_tokens: int) -> None:
-        """Only rank 0 has a `sender`, and only prod a `cache`."""
-        self._sender, self._cache, self._block_tokens = sender, cache, block_tokens
-        self._batches: deque[_Batch] = deque()  # the overlap scheduler launches one before the last has ended
+    def __init__(self, sink: EventSink | None, manager: CacheManager | None, clock: Clock) -> None:
+        """Only a group's first rank has a `sink`, and only prod a `manager`."""
+        self._sink, self._manager, self._clock = sink, manager, clock
+        # The overlap scheduler launches one batch before the last has ended.
+        self._batches: deque[_PrefillBatch] = deque()
         self._last_ended_s = 0.0
-        self._holdings = Holdings(cache.tree_core, cache.disk) if cache and sender else None
+        self._reported: WeakSet[Request] = WeakSet()
+        self._residency = ResidencyFeed(manager.index, manager.tiers) if manager and sink else None
         self._identified: tuple[bytes, int] | None = None
 
-    def prefill_launched(self, batch: Any, started_s: float) -> None:
-        extents = list(zip(batch.prefix_lens, batch.extend_lens, strict=True))
-        first_tokens: list[str] = []
-        copy = None
-        if self._cache is not None and batch.hicache_consumer_index >= 0:
-            copy = self._cache.cache_controller.ack_load_queue[-1]
-        self._batches.append(_Batch(started_s, extents, first_tokens, copy))
-        if self._sender is None:
-            return
-        for req, (cached, computed) in zip(batch.reqs, extents, strict=True):
-            if not hasattr(req, "radixkv_reported"):
-                req.radixkv_reported = True
-                self._sender.buffer(self._admitted(req))
-            if cached + computed >= len(req.origin_input_ids):
-                first_tokens.append(req.rid)
+    def prefill_launched(
+        self, batch: Sequence[Admission], started_s: float, copy_s: Callable[[], float] | None
+    ) -> None:
+        """`copy_s` is given if the batch waits for a copy from host memory, and later says how long that
+        took."""
+        extents = [(entry.cached, entry.computed) for entry in batch]
+        first_tokens = [
+            e.request.rid for e in batch if e.cached + e.computed >= len(e.request.origin_input_ids)
+        ]
+        self._batches.append(_PrefillBatch(started_s, extents, first_tokens, copy_s))
+        self._admit(batch)
 
     def prefill_ended(self) -> None:
-        batch, now_s = self._batches.popleft(), time.monotonic()
+        batch, now_s = self._batches.popleft(), self._clock.monotonic()
         seconds = now_s - max(batch.started_s, self._last_ended_s)
         self._last_ended_s = now_s
-        if self._cache is not None:
-            self._cache.prefill_cost.observe(batch.extents, seconds)
-        if self._sender is not None:
-            copy, copy_s = batch.copy, 0.0
-            if copy is not None and copy.timing_enabled:
-                copy.finish_event.synchronize()  # already over: the batch has read its last layer
-                copy_s = copy.start_event.elapsed_time(copy.finish_event) / 1000
-            self._hold_changes()
-            self._sender.send(messages.Prefilled(now_s, seconds, batch.extents, batch.first_tokens, copy_s))
+        # A batch that waited for a copy would make prefill look slow, and so a slow disk look fast.
+        if self._manager is not None and batch.copy_s is None:
+            self._manager.prefill_cost.observe(batch.extents, seconds)
+        if self._sink is not None:
+            copy_s, waited = batch.copy_s() if batch.copy_s else 0.0, batch.copy_s is not None
+            self._buffer_changes()
+            self._sink.send(
+                messages.Prefilled(now_s, seconds, batch.extents, batch.first_tokens, copy_s, waited)
+            )
 
-    def received(self, reqs: list[Any]) -> None:
+    def received(self, batch: Sequence[Admission]) -> None:
         """On a decode replica: these prompts were computed by a prefill replica."""
-        new = [req for req in reqs if not hasattr(req, "radixkv_reported")]
-        if self._sender is not None and new:
-            for req in new:
-                req.radixkv_reported = True
-                self._sender.buffer(self._admitted(req))
-            self._sender.send(messages.Prefilled(time.monotonic(), 0.0, [], [req.rid for req in new], 0.0))
+        if self._sink is not None and (new := self._admit(batch)):
+            self._sink.send(messages.Prefilled(self._clock.monotonic(), 0.0, [], new))
 
-    def released(self, req: Any) -> None:
-        if self._sender is None:
+    def released(self, request: Request, finish_reason: str | None) -> None:
+        if self._sink is None:
             return
-        prompt_tokens = len(req.origin_input_ids)
-        if self._cache is None:
-            tail = req.output_ids[:-1].tobytes()  # the last token was never fed back, so it has no KV
+        if self._manager is None:
+            tail = request.output_ids[:-1].tobytes()  # the last token was never fed back, so it has no KV
         else:
-            tail = req.radixkv.keys[prompt_tokens // self._block_tokens :, 0].tobytes()
-        reason = req.finished_reason.to_json()["type"] if req.finished() else None
-        ends_in_prefill = self._batches and req.rid in self._batches[0].first_tokens
-        post = self._sender.buffer if ends_in_prefill else self._sender.send
-        self._hold_changes()
-        post(messages.Released(req.rid, reason, len(req.output_ids), tail))
+            prompt_blocks = self._manager.layout.blocks_in(len(request.origin_input_ids))
+            tail = request.radixkv.keys[prompt_blocks:, 0].tobytes()
+        ends_in_prefill = self._batches and request.rid in self._batches[0].first_tokens
+        post = self._sink.buffer if ends_in_prefill else self._sink.send
+        self._buffer_changes()
+        post(messages.Released(request.rid, finish_reason, len(request.output_ids), tail))
 
-    def flushed(self) -> None:
-        if self._sender is not None:
-            self._sender.send(messages.Flushed())
-        if self._holdings is not None and self._holdings.watched:
+    def flushed(self, stores_kept: bool) -> None:
+        if self._sink is not None:
+            self._sink.send(messages.Flushed(stores_kept))
+        if self._residency is not None and self._residency.watched:
             self.watch(True)
 
     def watch(self, on: bool) -> None:
-        if self._sender is None or self._holdings is None:
+        if self._sink is None or self._residency is None:
             return
         if on:
-            self._sender.send(self._holdings.everything())
+            self._sink.send(self._residency.everything())
         else:
-            self._holdings.stop()
+            self._residency.stop()
 
     def send_changes(self) -> None:
-        if self._sender is not None and self._hold_changes():
-            self._sender.send()
+        if self._sink is not None and self._buffer_changes():
+            self._sink.send()
 
-    def _hold_changes(self) -> bool:
-        cache, sender = self._cache, self._sender
-        if cache is None or sender is None or self._holdings is None:
+    def _buffer_changes(self) -> bool:
+        manager, sink = self._manager, self._sink
+        if manager is None or sink is None or self._residency is None:
             return False
-        identified = cache.identity, len(cache.adapters.digests)
+        adapters = manager.engine.adapter_digests()
+        identified = manager.identity, len(adapters)
         is_new, self._identified = identified != self._identified, identified
         if is_new:
-            sender.buffer(messages.Identified(cache.identity, cache.adapters.digests))
-        if moved := self._holdings.changes():
-            sender.buffer(moved)
+            sink.buffer(messages.Identified(manager.identity, adapters))
+        if moved := self._residency.changes():
+            sink.buffer(moved)
         return is_new or moved is not None
 
-    def _admitted(self, req: Any) -> messages.Admitted:
-        fact = messages.Admitted(
-            rid=req.rid,
-            reusable_tokens=req._compute_max_prefix_len(len(req.origin_input_ids)),
-            cached_tokens=(req.cached_tokens_device, req.cached_tokens_host, req.cached_tokens_storage),
-        )
-        if self._cache is None:
-            fact.namespace, fact.tokens = (req.extra_key, req.cache_salt), req.origin_input_ids.tobytes()
-            return fact
-        tracked, ids = req.radixkv, self._cache.prompt_ids(req)
-        fact.ids, fact.declined, fact.disk_wait_s = ids.tobytes(), tracked.declined, tracked.disk_wait_s
-        fact.miss_reason = "bypassed" if req.skip_radix_cache_insert else tracked.miss_reason
-        matched = sum(fact.cached_tokens) // self._block_tokens
-        if fact.miss_reason is None and matched < len(ids):
-            fact.miss_reason = _explain(self._cache, tracked.tag, self._cache.history_ids(req, ids), matched)
-        fact.remote_tokens = min(tracked.remote_tokens, req.cached_tokens_storage)
-        return fact
+    def _admit(self, batch: Sequence[Admission]) -> list[str]:
+        """Reports the requests that are in their first batch, and returns their ids."""
+        new = [entry for entry in batch if self._sink is not None and entry.request not in self._reported]
+        for entry in new:
+            assert self._sink is not None
+            self._reported.add(entry.request)
+            self._sink.buffer(self._admitted(entry))
+        return [entry.request.rid for entry in new]
 
-
-def _explain(cache: TieredCache, tag: int, ids: np.ndarray, matched: int) -> str:
-    history = cache.tree_core.history
-    if ttl_s := cache.tree_core.tenants.ttls_s.get(tag >> 32):
-        used_s = history.last_use_s(ids[: matched + 1])
-        if used_s is not None and used_s + ttl_s <= cache.now_s:
-            return "expired"
-    return history.explain(ids, matched)
+    def _admitted(self, entry: Admission) -> messages.Admitted:
+        request, manager = entry.request, self._manager
+        cached = request.cached_tokens_device, request.cached_tokens_host, request.cached_tokens_storage
+        event = messages.Admitted(request.rid, entry.reusable, cached)
+        if manager is None:
+            event.namespace = request.extra_key, request.cache_salt
+            event.tokens = request.origin_input_ids.tobytes()
+            return event
+        state, ids = request.radixkv, manager.prompt_ids(request, entry.node)
+        event.ids, event.declined, event.disk_wait_s = ids.tobytes(), state.declined, state.disk_wait_s
+        event.miss_reason = "bypassed" if request.skip_radix_cache_insert else state.miss_reason
+        matched = sum(cached) // manager.layout.block_tokens
+        if event.miss_reason is None and matched < len(ids):
+            event.miss_reason = manager.explain_miss(request, ids, matched)
+        event.remote_tokens = min(state.remote_tokens, request.cached_tokens_storage)
+        return event

@@ -1,282 +1,398 @@
-"""Brings a waiting request's prefix from the stores into host memory. SGLang takes it on to the GPU."""
+"""Reads a waiting request's prefix from a tier into host memory. The engine takes it on to the GPU."""
 
-import time
+import enum
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
 
-import numpy as np
-import torch
-from sglang.srt.mem_cache.base_prefix_cache import EvictParams
-from sglang.srt.mem_cache.radix_cache import RadixKey
-from sglang.srt.mem_cache.utils import get_storage_hash_str
-
-from radixkv.cache.planner import Chooser
-from radixkv.cache.tiers.base import Source
-from radixkv.cache.writeback import Demotion
-from radixkv.engine.scheduler.host_pool import HostPool
-from radixkv.engine.scheduler.requests import Tracked
-from radixkv.engine.scheduler.tree import CONDEMNED, Node
+from radixkv.cache.base import (
+    PENDING_DELETE,
+    Clock,
+    Engine,
+    HostMemory,
+    Match,
+    Node,
+    Request,
+    Slots,
+    Tier,
+    keys_of,
+    path_to,
+)
+from radixkv.cache.memory import MemoryIndex
+from radixkv.cache.planner import Choice, Planner
+from radixkv.cache.quarantine import Quarantine
+from radixkv.cache.ranks import RankGroup
+from radixkv.cache.writeback import Writeback
+from radixkv.core import keys as block_keys
+from radixkv.core.keys import NO_KEYS, Keys
+from radixkv.core.scope import Scope, Selector
+from radixkv.policy.cost import PrefillCost
 from radixkv.store import Transfer
 
 
-@dataclass(slots=True)
+class _Phase(enum.Enum):
+    READY = enum.auto()  # it may run
+    PLANNING = enum.auto()
+    DEFERRED = enum.auto()  # other restores hold the room that it needs
+    BEHIND_WRITES = enum.auto()  # writes hold that room
+    READING = enum.auto()
+
+
+@dataclass(slots=True, eq=False)
 class _Waiter:
-    req: Any
-    reading: bool = False
-    deferred_tokens: int = 0  # the size of a restore that waits for room in the host pool
-    behind_writes: bool = False  # the room that it needs is held by writes
-    gives_up_s: float = 0.0
-    restored_from: int | None = None
-    restored_to: int = 0
-    pins: list[tuple[int, Any, int]] = field(default_factory=list)  # node id, lock, tokens
+    """A request in the engine's queue."""
+
+    request: Request
+    phase: _Phase = _Phase.READY
+    needed_blocks: int = 0  # while deferred
+    gives_up_s: float = 0.0  # while behind writes
+    may_wait: bool = True  # for writes, which it does once
+    limit: int | None = None  # the greatest depth still worth trying, after a read has failed
+    restored: tuple[int, int] | None = None  # the first and the last depth that came from a tier
+    locks: list[tuple[Callable[[], None], int]] = field(default_factory=list)  # each with its blocks
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class _Read:
-    source: Source
-    tag: int
-    transfer: Transfer
-    keys: np.ndarray
-    tokens: RadixKey
-    start_token: int
-    indices: torch.Tensor
-    anchor: Node
-    anchor_lock: Any
+    """The blocks after `anchor` up to `depth`, and the resume point there if the model needs one."""
+
+    name: bytes  # its first key: requests for one prefix share one read
+    tier: Tier
+    scope: Scope
+    match: Match
+    depth: int
+    keys: Keys
+    slots: Slots
+    point_keys: Keys
+    point_slots: Slots
+    transfers: list[Transfer]  # of the blocks, and of the point
+    insert: Callable[[Node, Slots], Node | None]
+    unlock_anchor: Callable[[], None]
     queued_bytes: int
     started_s: float
     deadline_s: float
     waiters: list[_Waiter]
-    void: bool = False  # its blocks were invalidated meanwhile
+    moved_s: float  # when it, or a read ahead of it on its tier, last gained a block
+    seen_blocks: int = 0
+    invalidated: bool = False
+
+    @property
+    def size_blocks(self) -> int:
+        return len(self.keys) + len(self.point_keys)
+
+    @property
+    def read_blocks(self) -> int:
+        return sum(transfer.blocks for transfer in self.transfers)
 
 
-class Promotion:
-    def __init__(self, cache: Any, host: HostPool, demotion: Demotion, restore: str) -> None:
-        self._cache, self._tree, self._ranks = cache, cache.tree_core, cache.ranks
-        self._host, self._demotion = host, demotion
-        self.chooser = Chooser(cache, restore, self._queued_bytes)
+class Restorer:
+    def __init__(
+        self,
+        tiers: Sequence[Tier],
+        index: MemoryIndex,
+        engine: Engine,
+        host: HostMemory,
+        writeback: Writeback,
+        quarantine: Quarantine,
+        ranks: RankGroup,
+        clock: Clock,
+        prefill: PrefillCost | None,
+        room_blocks: int,
+    ) -> None:
+        """Restores hold host memory until their requests run. Together they get `room_blocks` of it, so that
+        a long queue cannot stop new blocks from being copied down."""
+        self._tiers, self._index, self._engine, self._host = tiers, index, engine, host
+        self._writeback, self._quarantine, self._ranks, self._clock = writeback, quarantine, ranks, clock
+        self._planner = Planner(
+            tiers, index.layout, engine, ranks, clock, prefill, host.block_bytes, self._queued_bytes
+        )
         self._waiters: dict[str, _Waiter] = {}
-        self._reads: dict[bytes, _Read] = {}  # by first key: requests for one prefix share one read
-        # Restores hold host pages until their request runs. Together they get the part of the pool that
-        # does not repeat the GPU's contents, so a long queue cannot stop new blocks from being copied down.
-        self._room_tokens = host.pool.size - cache.token_to_kv_pool_allocator.size
-        self._held_tokens = 0
+        self._behind_writes: list[_Waiter] = []
+        self._reads: dict[bytes, _Read] = {}
+        self._room_blocks, self._held_blocks = room_blocks, 0
+        self._now_s = 0.0
 
     def __len__(self) -> int:
         return len(self._reads) + len(self._waiters)
 
-    def begin(self, req: Any) -> None:
-        waiter = self._waiters.setdefault(req.rid, _Waiter(req))
-        if not waiter.reading and req.rid not in self.chooser.lookups:
+    def begin(self, request: Request) -> None:
+        """The request has joined the queue, or its match has shrunk."""
+        waiter = self._waiters.setdefault(request.rid, _Waiter(request))
+        if waiter.phase is _Phase.READY:
             self._plan(waiter)
 
     def ready(self, rid: str) -> bool:
+        """Whether the request may run."""
         waiter = self._waiters.get(rid)
-        if waiter is None:
-            return True
-        if waiter.behind_writes and not (
-            self._demotion.frees_pages_soon() and self._ranks.least([time.monotonic() < waiter.gives_up_s])[0]
-        ):
+        if waiter is not None and waiter.phase is _Phase.DEFERRED and self._has_room(waiter.needed_blocks):
             self._plan(waiter)
-        if waiter.deferred_tokens and self._has_room(waiter.deferred_tokens):
-            self._plan(waiter)
-        waits = waiter.reading or waiter.deferred_tokens or waiter.behind_writes
-        return not waits and rid not in self.chooser.lookups
+        return waiter is None or waiter.phase is _Phase.READY
 
-    def restored(self, rid: str) -> tuple[int, int | None]:
-        """How many of the request's tokens came from a store, and where they start."""
+    def restored(self, rid: str) -> tuple[int, int] | None:
+        """The depths between which the request's blocks came from a tier."""
         waiter = self._waiters.get(rid)
-        if waiter is None or waiter.restored_from is None:
-            return 0, None
-        return waiter.restored_to - waiter.restored_from, waiter.restored_from
+        return waiter.restored if waiter else None
 
     def end(self, rid: str) -> None:
         """The request runs, or was aborted. Its read goes on, for whoever asks next."""
-        self.chooser.forget(rid)
-        waiter = self._waiters.pop(rid, None)
-        if waiter is not None:
-            self._unpin(waiter)
+        self._planner.forget(rid)
+        if (waiter := self._waiters.pop(rid, None)) is not None:
+            self._unlock(waiter)
 
-    def poll(self, idle: bool) -> None:
-        for rid in self.chooser.poll(idle) if self.chooser.lookups else ():
-            self._plan(self._waiters[rid])
-        if not self._reads:
-            return
-        reads = list(self._reads.values())
-        if idle:
-            reads[0].transfer.wait(0.001)  # a spinning scheduler would keep the GIL from the readers
-        now_s = time.monotonic()
-        seen = [n for r in reads for n in (r.transfer.done, r.transfer.blocks, now_s < r.deadline_s)]
-        agreed = self._ranks.least(seen)
-        for position, read in enumerate(reads):
-            done, blocks, in_time = agreed[3 * position : 3 * position + 3]
-            if done or not in_time:
-                self._land(read, blocks, bool(done))
+    def poll(self, now_s: float) -> None:
+        self._now_s = now_s
+        self._planner.poll()
+        self._behind_writes = [w for w in self._behind_writes if self._is(w, _Phase.BEHIND_WRITES)]
+        for waiter in list(self._behind_writes):
+            in_time = self._clock.monotonic() < waiter.gives_up_s
+            self._ranks.vote([in_time], partial(self._on_writes, waiter))
+        if self._reads:
+            self._poll_reads(list(self._reads.values()))
 
-    def void(self, tag: int, mask: int) -> None:
-        """Blocks with such tags are being invalidated, so no read that has begun may land."""
+    def invalidate(self, selector: Selector) -> None:
+        """Keeps every read of these blocks that has begun from reaching the tree."""
         for read in self._reads.values():
-            read.void |= read.tag & mask == tag
+            read.invalidated |= selector.matches(read.scope)
         for rid, waiter in self._waiters.items():
-            if waiter.req.radixkv.tag & mask == tag:
-                self.chooser.forget(rid)  # or it would read what the remote server has yet to delete
-                waiter.restored_from = None
-                self._unpin(waiter)
+            if selector.matches(waiter.request.radixkv.scope):
+                self._planner.forget(rid)  # or it would read what the remote server has yet to delete
+                waiter.restored = None
+                self._unlock(waiter)
+                if waiter.phase is _Phase.PLANNING:
+                    waiter.phase = _Phase.READY
 
     def abandon(self) -> None:
-        """Before a flush drops the tree. Pages that a read may still fill go to quarantine."""
+        """Gives up everything, before a flush drops the tree."""
         for read in self._reads.values():
-            read.transfer.cancel()
-            self._host.free_after([read.transfer], read.indices)
+            self._quarantine.add(read.transfers, read.slots | read.point_slots)
         self._reads.clear()
         for rid in self._waiters:
-            self.chooser.forget(rid)
+            self._planner.forget(rid)
         self._waiters.clear()
-        self._held_tokens = 0
+        self._held_blocks = 0
 
-    def _has_room(self, tokens: int) -> bool:
-        return not self._held_tokens or self._held_tokens + tokens <= self._room_tokens
-
-    def _unpin(self, waiter: _Waiter) -> None:
-        for node_id, lock, tokens in waiter.pins:
-            self._tree.dec_host_lock_ref(node_id, lock)
-            self._held_tokens -= tokens
-        waiter.pins.clear()
+    # From a request to a read.
 
     def _plan(self, waiter: _Waiter) -> None:
-        req, size = waiter.req, self._tree.page_size
-        tracked: Tracked = req.radixkv
-        may_wait = not waiter.behind_writes
-        waiter.deferred_tokens, waiter.behind_writes = 0, False
-        req.init_next_round_input(self._cache, cow_mamba=False)
-        # SGLang asks again if this match shrinks while the request waits.
-        matched = req.storage_prefetch_last_match_len = req.prefix_len + req.host_hit_length
-        tokens = req.full_untruncated_fill_ids
-        start, stop = matched // size, req._compute_max_prefix_len(len(tokens)) // size
-        if start >= stop or req.skip_radix_cache_insert:
+        request = waiter.request
+        waiter.phase = _Phase.READY
+        match = self._engine.match(request)
+        if waiter.limit is not None:
+            match = match._replace(limit=min(match.limit, waiter.limit))
+        if match.usable >= match.limit or request.skip_radix_cache_insert:
             return
-        anchor = self._tree.node_by_id(req.last_host_node)
-        tracked.adopt(self._tree.path(anchor))
-        head = tracked.first_keys(tokens, start + 1)
-        if read := self._reads.get(head[start].tobytes()):
-            read.source.shared += 1
-            waiter.reading = True
-            read.waiters.append(waiter)
+        request.radixkv.adopt(path_to(match.node))
+        if match.kv < match.limit and self._join(waiter, keys_of(request, match.kv + 1)[-1].tobytes()):
             return
-
-        if (choice := self.chooser.choose(req, start, stop)) is None:
-            return
-        source, blocks, patience_s = choice
-        if not waiter.pins and not self._has_room(blocks * size):
-            waiter.deferred_tokens = blocks * size
-            return
-        # A host copy can only hang below another, and a full pool may have left this one out.
-        fitting = self._make_room(req, anchor, blocks * size) // size if anchor.backuped or not start else 0
-        if fitting < blocks:
-            if may_wait and self._demotion.frees_pages_soon():
-                waiter.behind_writes, waiter.gives_up_s = True, time.monotonic() + patience_s
-                return
-            tracked.miss_reason = "no_room"
-        if fitting:
-            self._read(source, waiter, anchor, start, start + fitting, patience_s)
-
-    def _queued_bytes(self, source: Source) -> int:
-        reads = [read for read in self._reads.values() if read.source is source]
-        return sum(len(read.keys) - read.transfer.blocks for read in reads) * source.block_bytes
-
-    def _make_room(self, req: Any, anchor: Node, tokens: int) -> int:
-        pool = self._host.pool
-        if pool.available_size() < tokens:
-            lock = self._cache.lock(anchor.id)
-            self._cache.evict_host(tokens - pool.available_size())
-            # What is left repeats the GPU's contents. The restore is bound for the GPU and needs room there
-            # too, so that eviction is only brought forward.
-            while (short := tokens - pool.available_size()) > 0:
-                if not self._cache.evict(EvictParams(num_tokens=short)).num_tokens_evicted:
-                    break
-                self._cache.evict_host(short)
-            self._cache.unlock(lock)
-        return min(tokens, pool.available_size())
-
-    def _read(
-        self, source: Source, waiter: _Waiter, anchor: Node, start: int, stop: int, patience_s: float
-    ) -> None:
-        req, size = waiter.req, self._tree.page_size
-        keys = req.radixkv.keys[start:stop]
-        indices = self._host.pool.alloc(len(keys) * size)
-        tokens = req.full_untruncated_fill_ids[start * size : stop * size]
-        now_s = time.monotonic()
-        self._reads[keys[0].tobytes()] = _Read(
-            source=source,
-            tag=req.radixkv.tag,
-            queued_bytes=self._queued_bytes(source),
-            transfer=source.read(keys, self._host.pages(indices), req.radixkv.tag),
-            keys=keys,
-            tokens=RadixKey(tokens, req.extra_key, cache_salt=req.cache_salt),
-            start_token=start * size,
-            indices=indices,
-            anchor=anchor,
-            anchor_lock=self._tree.inc_host_lock_ref(anchor.id).to_dec_params(),
-            started_s=now_s,
-            deadline_s=now_s + patience_s,
-            waiters=[waiter],
+        waiter.phase = _Phase.PLANNING
+        self._planner.choose(
+            request, match, partial(self._on_choice, waiter, match, request.radixkv.root_key)
         )
-        self._held_tokens += len(indices)
-        waiter.reading = True
 
-    def _land(self, read: _Read, blocks: int, done: bool) -> None:
-        """Puts the leading blocks that every rank has verified into the tree, and lets the waiters go on."""
-        del self._reads[read.keys[0].tobytes()]
-        self._held_tokens -= len(read.indices)
-        source, complete = read.source, blocks == len(read.keys)
-        void = read.void or read.anchor.tag == CONDEMNED
-        good, reason = 0 if void else blocks * self._tree.page_size, "evicted" if void else None
-        waited_s = read.transfer.elapsed_s if done else time.monotonic() - read.started_s
+    def _join(self, waiter: _Waiter, name: bytes) -> bool:
+        if (read := self._reads.get(name)) is not None:
+            read.tier.restores.shared += 1
+            read.waiters.append(waiter)
+            waiter.phase = _Phase.READING
+        return read is not None
+
+    def _on_choice(self, waiter: _Waiter, match: Match, root_key: bytes, choice: Choice | None) -> None:
+        waiter.phase = _Phase.READY
+        if choice is None:
+            return
+        request, anchor = waiter.request, match.node
+        state = request.radixkv
+        gone = self._index.tree.find(anchor.id) is None or anchor.state.scope == PENDING_DELETE
+        if gone or state.root_key != root_key:  # while the ranks voted
+            self._plan(waiter)
+            return
+        keys, blocks = keys_of(request, choice.depth), max(choice.depth - match.kv, 0)
+        name = (keys[match.kv] if blocks else block_keys.points(keys[-1])[0]).tobytes()
+        if self._join(waiter, name):
+            return
+        if not waiter.locks and not self._has_room(blocks):
+            waiter.phase, waiter.needed_blocks = _Phase.DEFERRED, blocks
+            return
+        fitting = 0
+        # A host copy can only hang below another, and a full pool may have left this one out.
+        if may_hang := anchor.backuped or anchor.parent is None:
+            if self._host.free_blocks < blocks:
+                self._engine.make_host_room(blocks, keep=anchor)
+            fitting = min(blocks, self._host.free_blocks)
+        if fitting < blocks or not may_hang:
+            if waiter.may_wait and self._writeback.frees_room_soon:
+                waiter.phase, waiter.may_wait = _Phase.BEHIND_WRITES, False
+                waiter.gives_up_s = self._clock.monotonic() + min(choice.timeout_s, choice.tier.timeout_s)
+                self._behind_writes.append(waiter)
+                return
+            state.miss_reason = "no_room"
+            if not fitting:
+                return
+            if self._index.has_points:
+                waiter.limit = match.kv + fitting
+                self._plan(waiter)
+                return
+            choice = choice._replace(depth=match.kv + fitting)
+        self._start_read(name, waiter, match, choice)
+
+    def _on_writes(self, waiter: _Waiter, in_time: Sequence[int]) -> None:
+        if self._is(waiter, _Phase.BEHIND_WRITES) and not (in_time[0] and self._writeback.frees_room_soon):
+            self._plan(waiter)
+
+    def _start_read(self, name: bytes, waiter: _Waiter, match: Match, choice: Choice) -> None:
+        request, (tier, depth, timeout_s) = waiter.request, choice
+        scope, path_keys = request.radixkv.scope, keys_of(request, depth)
+        unlock_anchor = self._index.tree.lock_host(match.node)
+        point_slots = self._host.allocate_point(depth) if self._index.has_points else {}
+        if point_slots is None:
+            unlock_anchor()
+            request.radixkv.miss_reason = "no_room"
+            return
+        keys, point_keys, queued_bytes = path_keys[match.kv :], NO_KEYS, self._queued_bytes(tier)
+        slots = self._host.allocate(len(keys))
+        transfers = [tier.read(keys, self._host.pages(slots), scope) if len(keys) else Transfer()]
+        if point_slots:
+            pages = self._host.point_pages(point_slots)
+            point_keys = block_keys.point_pieces(path_keys[-1], len(pages.addresses))
+            transfers.append(tier.read(point_keys, pages, scope))
+        now_s = self._clock.monotonic()
+        self._reads[name] = _Read(
+            name=name,
+            tier=tier,
+            scope=scope,
+            match=match,
+            depth=depth,
+            keys=keys,
+            slots=slots,
+            point_keys=point_keys,
+            point_slots=point_slots,
+            transfers=transfers,
+            insert=self._engine.inserter(request, match.kv, depth),
+            unlock_anchor=unlock_anchor,
+            queued_bytes=queued_bytes,
+            started_s=now_s,
+            deadline_s=now_s + timeout_s,
+            waiters=[waiter],
+            moved_s=now_s,
+        )
+        self._held_blocks += len(keys)
+        waiter.phase = _Phase.READING
+
+    # From a read to the tree.
+
+    def _poll_reads(self, reads: list[_Read]) -> None:
+        """A read is given up when it stalls, or when prefill would have been much faster."""
+        if self._engine.is_idle:  # a spinning scheduler would keep the GIL from the readers
+            next((t for t in reads[0].transfers if not t.done), reads[0].transfers[0]).wait(0.001)
+        now_s, moving = self._clock.monotonic(), set()
+        for read in reads:
+            done = all(transfer.done for transfer in read.transfers)
+            counts = [transfer.blocks for transfer in read.transfers]
+            if sum(counts) > read.seen_blocks:
+                read.seen_blocks = sum(counts)
+                moving.add(read.tier.name)
+            if read.tier.name in moving:
+                read.moved_s = now_s
+            in_time = now_s < min(read.deadline_s, read.moved_s + read.tier.timeout_s)
+            self._ranks.vote([done, in_time, *counts], partial(self._on_progress, read))
+
+    def _on_progress(self, read: _Read, agreed: Sequence[int]) -> None:
+        done, in_time, *counts = agreed
+        if (done or not in_time) and self._reads.get(read.name) is read:
+            self._complete_read(read, counts[0], sum(counts[1:]), bool(done))
+
+    def _complete_read(self, read: _Read, blocks: int, pieces: int, done: bool) -> None:
+        """Puts what every rank has verified into the tree, and lets the waiters go on."""
+        tier, match = read.tier, read.match
+        del self._reads[read.name]
+        self._held_blocks -= len(read.keys)
+        waited_s = (
+            max(t.elapsed_s for t in read.transfers) if done else self._clock.monotonic() - read.started_s
+        )
+        reason = self._judge(read, blocks + pieces, done, waited_s)
+        if read.invalidated or match.node.state.scope == PENDING_DELETE:
+            blocks, reason = 0, "evicted"
+        if reason:
+            self._quarantine.add(read.transfers, self._host.cut(read.slots, blocks) | read.point_slots)
+        node = self._insert(read, blocks) if blocks or not reason else None
+        read.unlock_anchor()
+        # Without resume points, any leading run of blocks can be used.
+        usable = node is not None and not (reason and read.point_slots)
+        if read.point_slots and not reason:
+            if node is None:
+                self._host.free(read.point_slots)
+            else:
+                self._host.attach_point(node, read.point_slots)
+
+        waiters = [waiter for waiter in read.waiters if self._is(waiter, _Phase.READING)]
+        if node is not None and waiters:
+            waiters[0].locks.append((self._index.tree.lock_host(node), blocks))
+            self._held_blocks += blocks
+        reached = min(match.kv + blocks, read.depth)
+        for waiter in waiters:
+            state = waiter.request.radixkv
+            waiter.phase = _Phase.READY
+            state.disk_wait_s += waited_s
+            if usable:
+                waiter.restored = (waiter.restored or (match.usable,))[0], reached
+                if not tier.is_local:
+                    state.remote_tokens += (reached - match.usable) * state.layout.block_tokens
+            if reason or node is None:
+                state.miss_reason = reason or "no_room"
+                if read.point_slots and done and not read.invalidated:  # a shallower point may be sound
+                    waiter.limit = min(reached, read.depth - 1)
+                    self._plan(waiter)
+            elif waiter is not read.waiters[0] or (tier is not self._tiers[-1] and not state.miss_reason):
+                self._plan(waiter)  # its prompt may leave a shared read, or go on in the next tier
+
+    def _judge(self, read: _Read, verified: int, done: bool, waited_s: float) -> str | None:
+        """Tells the tier how the read went. Returns why it fell short, if it did."""
+        tier, complete = read.tier, verified == read.size_blocks
         if complete or not done:
             # A read that was cut off is priced as if it had gone on at the pace that it kept.
-            whole_s = waited_s * min(len(read.keys) / max(blocks, 1), 4)
-            source.speed.observe(read.queued_bytes + len(read.keys) * source.block_bytes, whole_s)
-        if not complete:
-            source.timed_out += not done
-            cause = source.fell_short(read.keys[read.transfer.blocks :], read.transfer.error)
-            reason = reason or (cause if done else "deadline")
-        if reason:
-            read.transfer.cancel()
-            self._host.free_after([read.transfer], read.indices[good:])
-        node_id = self._insert(read, good) if good else None
-
-        remote = self._cache.remote
-        waiters = [w for w in read.waiters if self._waiters.get(w.req.rid) is w]
-        if node_id is not None and waiters:
-            waiters[0].pins.append((node_id, self._tree.inc_host_lock_ref(node_id).to_dec_params(), good))
-            self._held_tokens += good
-        self._tree.dec_host_lock_ref(read.anchor.id, read.anchor_lock)
-        for waiter in waiters:
-            tracked: Tracked = waiter.req.radixkv
-            waiter.reading = False
-            tracked.disk_wait_s += waited_s
-            if node_id is not None:
-                if waiter.restored_from is None:
-                    waiter.restored_from = read.start_token
-                waiter.restored_to = read.start_token + good
-                tracked.remote_tokens += good * (source is remote)
-            if reason or node_id is None:
-                tracked.miss_reason = reason or "no_room"
-            elif waiter is not read.waiters[0] or (remote not in (None, source) and not tracked.miss_reason):
-                self._plan(waiter)  # its prompt may leave a shared read, or go on in the remote tier
-
-    def _insert(self, read: _Read, tokens: int) -> int | None:
-        tree, key = self._tree, read.tokens[:tokens]
-        # SGLang needs its own hashes only to publish KV events.
-        last_hash = read.anchor.get_last_hash_value()
-        hashes = get_storage_hash_str(key, last_hash, tree.page_size) if tree.kv_events.enabled else []
-        result = tree.insert_host(read.anchor.id, key, read.indices[:tokens], hashes)
-        self._cache._apply_cache_actions(result.cache_actions)
-        # Another request may have computed the leading blocks meanwhile.
-        self._host.pool.free(read.indices[: tokens if result.host_insert_dropped else result.prefix_len])
-        if result.host_insert_dropped:
+            whole_s = waited_s * min(read.size_blocks / max(verified, 1), 4)
+            tier.speed.observe(read.queued_bytes + read.size_blocks * self._host.block_bytes, whole_s)
+        if complete:
             return None
-        node, end = tree.node_by_id(result.inserted_host_node), tokens // tree.page_size
-        if node.keys is None:
-            node.keys = read.keys[end - len(node.key) // tree.page_size : end].copy()
-        tree.note_use(node, read.tag, True, self._cache.now_s)
-        return node.id
+        tier.restores.timed_out += not done
+        causes = [
+            tier.on_short_read(keys[transfer.blocks :], transfer.error)
+            for keys, transfer in zip((read.keys, read.point_keys), read.transfers, strict=False)
+            if transfer.blocks < len(keys)
+        ]
+        # With no cause of its own, this rank has been stopped by another.
+        return (causes or ["corrupt" if tier.is_local else "evicted"])[0] if done else "deadline"
+
+    def _insert(self, read: _Read, blocks: int) -> Node | None:
+        """Returns the node at whose end the read's blocks end."""
+        index, size = self._index, self._index.layout.block_tokens
+        if not blocks:  # only the resume point was read, and its place may lie inside a node
+            node, end = read.match.node, read.match.kv
+            while (start := end - len(node.key) // size) >= read.depth:
+                assert node.parent is not None
+                node, end = node.parent, start
+            return node if end == read.depth else index.tree.split(node, read.depth - start)
+        last = read.insert(read.match.node, self._host.cut(read.slots, 0, blocks))
+        if last is not None:
+            if not len(last.state.keys):
+                last.state.keys = read.keys[blocks - len(last.key) // size : blocks].copy()
+            index.note_use(last, read.scope, True, self._now_s)
+        return last
+
+    # Room and load.
+
+    def _is(self, waiter: _Waiter, phase: _Phase) -> bool:
+        return waiter.phase is phase and self._waiters.get(waiter.request.rid) is waiter
+
+    def _has_room(self, blocks: int) -> bool:
+        return not self._held_blocks or self._held_blocks + blocks <= self._room_blocks
+
+    def _unlock(self, waiter: _Waiter) -> None:
+        for unlock, blocks in waiter.locks:
+            unlock()
+            self._held_blocks -= blocks
+        waiter.locks.clear()
+
+    def _queued_bytes(self, tier: Tier) -> int:
+        reads = [read for read in self._reads.values() if read.tier is tier]
+        return sum(read.size_blocks - read.read_blocks for read in reads) * self._host.block_bytes

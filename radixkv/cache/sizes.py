@@ -1,41 +1,67 @@
-"""Turns the configured sizes into tokens, once the engine's own pool is known."""
+"""Turns the configured sizes into tokens, once the engine's own pools are known.
 
-from typing import Any
+Sizes of host memory and NVMe are the whole replica's. Results are one data-parallel group's.
+"""
 
-from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool, MLATokenToKVPool
+from typing import NamedTuple
 
 from radixkv.config.geometry import STAGING_RATIO
 from radixkv.config.settings import KvCache
+from radixkv.core.layout import KvLayout
 from radixkv.store import capacity_blocks, size_for
 
-# Exactly these: their subclasses add buffers, such as scales, that a block would have to carry.
-POOL_TYPES = (MHATokenToKVPool, MLATokenToKVPool)
-
+DEFAULT_HOST_RATIO = 2.0
 _HISTORY_SHARE = 256  # one part in this many of the NVMe tier is kept for the policy's history
 
 
-def rank_bytes_per_token(pool: Any) -> int:
-    """Of one rank's device pool, whose buffers are one page longer than its size."""
-    sizes = pool.get_kv_size_bytes()
-    return int(sum(sizes) if isinstance(sizes, tuple) else sizes) // (pool.size + pool.page_size)
+class GpuPools(NamedTuple):
+    """What the engine has built for one group."""
+
+    layout: KvLayout
+    tokens: int
+    points: int = 0  # how many resume points its window and state pools have room for
+    point_pool_bytes: int = 0
+    ranks: int = 1
+    groups: int = 1
+
+    @property
+    def size_bytes(self) -> int:
+        return self.tokens * self.layout.token_bytes + self.point_pool_bytes
 
 
-def host_pool_tokens(cache: KvCache, gpu_tokens: int, bytes_per_token: int, default_ratio: float) -> int:
+def as_configured(cache: KvCache, gpu: GpuPools) -> GpuPools:
+    """In shadow mode: the pools that prod would have with `gpu.size`, which the engine's own need not
+    follow."""
+    if (size := cache.gpu.size) is None:
+        return gpu
+    tokens = size.amount if size.unit == "tokens" else size.tokens(gpu.layout.token_bytes) // gpu.groups
+    return gpu._replace(
+        tokens=tokens,
+        points=gpu.points * tokens // gpu.tokens,
+        point_pool_bytes=gpu.point_pool_bytes * tokens // gpu.tokens,
+    )
+
+
+def host_pool_tokens(cache: KvCache, gpu: GpuPools, default_ratio: float = DEFAULT_HOST_RATIO) -> int:
+    """Host memory has a pool for each of the GPU's, all in one ratio. A size in bytes covers them all."""
+    size = cache.host_memory.size
     if "host-memory" not in cache.tiers:
-        tokens = int(gpu_tokens * STAGING_RATIO)
-    elif cache.host_memory.size is None:
-        tokens = int(gpu_tokens * default_ratio)
+        tokens = int(gpu.tokens * STAGING_RATIO)
+    elif size is None:
+        tokens = int(gpu.tokens * default_ratio)
+    elif size.unit == "bytes":
+        tokens = size.amount // gpu.groups * gpu.tokens // gpu.size_bytes
     else:
-        tokens = cache.host_memory.size.tokens(bytes_per_token)
-    return tokens // cache.block_size * cache.block_size
+        tokens = size.amount // gpu.groups
+    return tokens - tokens % gpu.layout.block_tokens
 
 
-def nvme_rank_bytes(cache: KvCache, bytes_per_token: int, ranks: int) -> int:
+def nvme_rank_bytes(cache: KvCache, gpu: GpuPools) -> int:
     """A size in bytes includes the store's metadata and the history. A size in tokens is met exactly."""
-    size = cache.nvme.size
+    size, layout = cache.nvme.size, gpu.layout
     if size.unit == "bytes":
-        return (size.amount - size.amount // _HISTORY_SHARE) // ranks
-    return size_for(size.amount // cache.block_size, bytes_per_token // ranks * cache.block_size)
+        return (size.amount - size.amount // _HISTORY_SHARE) // (gpu.ranks * gpu.groups)
+    return size_for(size.amount // gpu.groups // layout.block_tokens, layout.block_bytes // gpu.ranks)
 
 
 def history_room_bytes(cache: KvCache) -> float:
@@ -43,17 +69,20 @@ def history_room_bytes(cache: KvCache) -> float:
     return cache.nvme.size.amount // _HISTORY_SHARE if capped else float("inf")
 
 
-def planned_tokens(
-    cache: KvCache, gpu_tokens: int, bytes_per_token: int, ranks: int, default_ratio: float = 2.0
-) -> dict[str, int]:
-    """What each configured tier holds. `bytes_per_token` counts all ranks."""
-    tokens = {"gpu": gpu_tokens}
+def planned_tokens(cache: KvCache, gpu: GpuPools, host_tokens: int) -> dict[str, int]:
+    """What each configured tier holds."""
+    tokens = {"gpu": gpu.tokens}
     if "host-memory" in cache.tiers:
-        tokens["host-memory"] = host_pool_tokens(cache, gpu_tokens, bytes_per_token, default_ratio)
+        tokens["host-memory"] = host_tokens
     if "nvme" in cache.tiers:
-        block_bytes = bytes_per_token // ranks * cache.block_size
-        blocks = capacity_blocks(nvme_rank_bytes(cache, bytes_per_token, ranks), block_bytes)
-        tokens["nvme"] = blocks * cache.block_size
+        blocks = capacity_blocks(nvme_rank_bytes(cache, gpu), gpu.layout.block_bytes // gpu.ranks)
+        tokens["nvme"] = blocks * gpu.layout.block_tokens
     if cache.mode == "prod" and "remote" in cache.tiers:
         tokens["remote"] = 0  # its server decides
     return tokens
+
+
+def planned_points(gpu: GpuPools, tokens: dict[str, int]) -> dict[str, int]:
+    """How many resume points the GPU and host memory have room for."""
+    levels = [tier for tier in ("gpu", "host-memory") if tier in tokens and gpu.points]
+    return {tier: gpu.points * tokens[tier] // gpu.tokens for tier in levels}

@@ -3,8 +3,15 @@
 import os
 
 _ALWAYS = ("loopback", "hidden_keys", "hub_mirror", "shutdown_wait")
-_OBSERVING = ("scheduler_events", "request_dispatch")
-_CACHING = ("scheduler_queue", "weight_updates", "billing_header", "media_identity", "prompt_warming")
+_OBSERVING = ("scheduler_events", "host_sizing", "request_dispatch")
+_CACHING = (
+    "scheduler_queue",
+    "resume_points",
+    "weight_updates",
+    "billing_header",
+    "media_identity",
+    "prompt_warming",
+)
 _PATCHES = {"shadow": _ALWAYS + _OBSERVING, "prod": _ALWAYS + _OBSERVING + _CACHING}
 
 

@@ -1,7 +1,9 @@
 """A radix cache with no model, driven through the calls that SGLang's scheduler makes."""
 
 import itertools
+import time
 from array import array
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,11 +17,16 @@ from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 from sglang.srt.runtime_context import get_context
 from sglang.srt.sampling.sampling_params import SamplingParams
 
-from radixkv.cache.tenants import NONE, Tenants
-from radixkv.core.request import RequestMeta
+from radixkv.cache.manager import CacheManager
+from radixkv.cache.memory import MemoryIndex
+from radixkv.cache.ranks import RankGroup
+from radixkv.cache.tenants import NONE, TenantRules
+from radixkv.core.layout import KvLayout
+from radixkv.core.request import HoldRequest, RequestMeta
 from radixkv.engine import hints
 from radixkv.engine.scheduler.cache import TieredCache
-from radixkv.engine.scheduler.factory import use_policy
+from radixkv.engine.scheduler.factory import use_index
+from radixkv.engine.scheduler.port import SglangEngine
 from radixkv.engine.scheduler.tree import FULL
 from radixkv.policy import History, Signals
 
@@ -35,7 +42,7 @@ def sglang_context() -> Any:
 
 class Rig:
     def __init__(
-        self, core: str, pool_blocks: int, eviction: str = "lru-frequency", tenancy: Tenants = NONE
+        self, core: str, pool_blocks: int, eviction: str = "lru-frequency", rules: TenantRules = NONE
     ) -> None:
         self.allocator = PagedTokenToKVPoolAllocator(
             pool_blocks * BLOCK_TOKENS, BLOCK_TOKENS, torch.float16, "cpu", None, False
@@ -51,10 +58,17 @@ class Rig:
         self._ours = core == "radixkv"
         self._numbers = itertools.count()
         if self._ours:
-            use_policy(params, History(eviction, pool_blocks), tenancy)
+            layout = KvLayout.plain(BLOCK_TOKENS, 1)
+            index = MemoryIndex(layout, History(eviction, pool_blocks), rules, pool_blocks)
+            use_index(params, index)
             self.cache = TieredCache(params)
-            self.cache.scheduler = SimpleNamespace(
+            self.scheduler = SimpleNamespace(
                 waiting_queue=[], running_batch=None, last_batch=None, chunked_req=None
+            )
+            ranks, capacities = RankGroup(), {"gpu": pool_blocks * BLOCK_TOKENS}
+            engine = SglangEngine(self.scheduler, self.cache, ranks)
+            self.manager = self.cache.manager = CacheManager(
+                index, engine, ranks, time, b"", bytes(16), capacities
             )
         else:
             params.tree_core_backend = core
@@ -62,11 +76,11 @@ class Rig:
             if self.cache._tree_core_backend != core:
                 raise RuntimeError(f"SGLang's {core} core does not run here")
 
-    def request(self, tokens: array, **stamp: Any) -> Any:
+    def request(self, tokens: array, namespace: str = "", holds: Sequence[HoldRequest] = ()) -> Any:
         number = next(self._numbers)
         req = Req(str(number), "", tokens, SamplingParams(max_new_tokens=1))
-        req.kv_hints = hints.envelope(RequestMeta(req.rid, number / 100, **stamp))
-        req.extra_key = stamp.get("namespace")
+        req.kv_hints = hints.envelope(RequestMeta(req.rid, number / 100, namespace, holds=tuple(holds)))
+        req.extra_key = namespace or None
         return req
 
     def match(self, req: Any) -> int:
@@ -93,11 +107,11 @@ class Rig:
         self.cache.checkpoint(req, up_to=req.prefix_len + self._new_tokens(req))
         self.cache.unlock(req.lock)
         if self._ours:
-            self.cache.answered(req.rid, self.cache.now_s, Signals("end_turn"))
+            self.manager.answered(req.rid, self.manager.now_s, Signals("end_turn"))
 
-    def serve(self, tokens: array, **stamp: Any) -> int:
+    def serve(self, tokens: array, namespace: str = "", holds: Sequence[HoldRequest] = ()) -> int:
         """Returns the tokens matched."""
-        req = self.request(tokens, **stamp)
+        req = self.request(tokens, namespace, holds)
         matched = self.match(req)
         self.evict(req)
         self.compute(req)

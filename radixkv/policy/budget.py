@@ -66,6 +66,12 @@ class WriteBudget:
         self.refused_blocks += end - stop
         return stop
 
+    def charge(self, blocks: int) -> None:
+        """Counts blocks that were written without asking. Later offers repay any debt."""
+        free = min(blocks, self._fill_blocks)
+        self._fill_blocks -= free
+        self._credit_blocks -= blocks - free
+
     def served(self, visit: Visit, above_blocks: int, matched_blocks: int) -> None:
         """How much of the visit's prompt the upper tiers held, and how much all tiers did.
 

@@ -1,11 +1,18 @@
 """Prefixes that a client or an operator has asked to keep."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from sortedcontainers import SortedList
 
 from radixkv.policy.paths import Ids
-from radixkv.policy.tree import BlockTree
+
+
+class Holder(Protocol):
+    """A tier that keeps a block from `hold` until `release`, as a `BlockTree` does."""
+
+    def hold(self, block_id: int) -> None: ...
+
+    def release(self, block_id: int) -> None: ...
 
 
 class _Hold(NamedTuple):
@@ -21,7 +28,7 @@ class Holds:
     """
 
     def __init__(self) -> None:
-        self.lowest: BlockTree | None = None
+        self.lowest: Holder | None = None
         self._by_name: dict[str, _Hold] = {}
         self._by_block: dict[int, set[_Hold]] = {}
         self._by_end = SortedList()
@@ -48,6 +55,12 @@ class Holds:
                 del self._by_block[hold.block_id]
             if self.lowest:
                 self.lowest.release(hold.block_id)
+
+    def reapply(self) -> None:
+        """Tells the lowest tier of every hold again, after it has been cleared."""
+        if self.lowest:
+            for hold in self._by_name.values():
+                self.lowest.hold(hold.block_id)
 
     def expire(self, now_s: float) -> None:
         while self._by_end and self._by_end[0].until_s <= now_s:

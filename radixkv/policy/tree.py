@@ -75,13 +75,29 @@ class BlockTree:
             if start < len(path):
                 self._link(_Run(path[start - 1] if start else 0, path[start:end], mark, partition))
             start = end
-        evicted = array("Q")
-        if path:
-            self._holds[path[-1]] += 1
-            self._evict(evicted)
-            self.release(path[-1])
-        self._evict(evicted)
-        return to_ids(evicted)
+        return self._make_room(path)
+
+    def attach(self, parent: int, ids: Ids, mark: Mark | None, partition: int = 0) -> Ids:
+        """Hangs a side chain from a resident block, or marks it anew. Returns what was evicted for it."""
+        path = to_path(ids)
+        start = 0
+        for run, blocks in walk(self._by_first, path)[0]:
+            start += blocks
+            self._cut_front(run, blocks, path[start - 1])
+        self._link(_Run(parent, path, mark or self._history.fresh_mark(), partition))
+        return self._make_room(path)
+
+    def side_chains(self, ids: Ids, last_ids: Ids) -> Ids:
+        """The blocks of each chain that hangs from one of `ids` and ends in that one's entry in
+        `last_ids`."""
+        found = array("Q")
+        for parent, last in zip(ids.tolist(), last_ids.tolist(), strict=True):
+            chain, run = array("Q"), self._by_last.get(last)
+            while run:
+                chain += run.ids
+                run = None if run.parent == parent else self._by_last.get(run.parent)
+            found += chain
+        return to_ids(found)
 
     def hold(self, block_id: int) -> None:
         """Keeps a block, and so all before it, until release()."""
@@ -186,6 +202,17 @@ class BlockTree:
             "only resident runs are queued": len(self._policy) == sum(run in self._policy for run in runs),
         }
         require(invariants)
+
+    def _make_room(self, path: Path) -> Ids:
+        """Evicts down to the capacity: from `path`, which has just been added, only if nothing else can
+        go."""
+        evicted = array("Q")
+        if path:
+            self._holds[path[-1]] += 1
+            self._evict(evicted)
+            self.release(path[-1])
+        self._evict(evicted)
+        return to_ids(evicted)
 
     def _prune(self, doomed: set[int]) -> Ids:
         dropped = array("Q")

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams
 from sglang.srt.mem_cache.radix_cache import RadixKey
 
+from radixkv.cache.base import path_to
 from radixkv.core import keys
 from radixkv.engine.scheduler.tree import FULL
 from radixkv.harness.tree_rig import BLOCK_TOKENS, Rig, sglang_context
@@ -28,7 +29,7 @@ def prompt(labels):
 
 def check(rig):
     tree = rig.cache.tree_core
-    tree.check()
+    tree.index.check()
     rig.cache.sanity_check()
     on_gpu = sum(len(node.key) for node in tree.nodes() if not node.evicted)
     assert on_gpu + rig.allocator.available_size() == POOL_BLOCKS * BLOCK_TOKENS
@@ -51,8 +52,10 @@ def test_keys_follow_tokens_and_no_slot_is_lost_through_any_splits_and_evictions
             assert rig.serve(prompt(step)) == len(step) * BLOCK_TOKENS
         check(rig)
         for node in tree.nodes():
-            tokens = sum((above.key.token_ids for above in tree.path(node)), array("q"))
-            assert (node.keys == keys.chain(namespace, tokens, BLOCK_TOKENS)[-len(node.keys) :]).all()
+            tokens = sum((above.key.token_ids for above in path_to(node)), array("q"))
+            assert (
+                node.state.keys == keys.chain(namespace, tokens, BLOCK_TOKENS)[-len(node.state.keys) :]
+            ).all()
 
 
 @settings(derandomize=True, deadline=None, max_examples=40)

@@ -1,122 +1,245 @@
 """One rank's NVMe tier: the store, the order in which its blocks go, and its write budget."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from radixkv.cache.tenants import PARTITION_MASK, Tenants
-from radixkv.cache.tiers.base import Source
-from radixkv.policy import BlockTree, History, Ids, Shares, Visit, WriteBudget
-from radixkv.store import Meta, NvmeStore, Pages, Transfer
+from radixkv.cache.base import Clock, Match, Request, UsedPath, Written, keys_of
+from radixkv.cache.expiry import HELD_RECHECK_S
+from radixkv.cache.memory import MemoryIndex
+from radixkv.cache.tiers.measured import MeasuredTier
+from radixkv.core import keys as block_keys
+from radixkv.core.commands import Result
+from radixkv.core.keys import Keys
+from radixkv.core.scope import Scope, Selector
+from radixkv.policy import BlockTree, Ids, Mark, Shares, Visit, WriteBudget
+from radixkv.store import NvmeStore, Pages, Transfer
 
-# A block that only a hold keeps from expiring is looked at again after this long.
-HELD_RECHECK_S = 60.0
+_RETRY_SCRUB_S = 1.0
 
 
-class Disk(Source):
+class _Found(NamedTuple):
+    kv: int
+    points: Sequence[int]
+    failed: bool
+    done: bool = True
+
+    def wait(self, timeout_s: float) -> None:
+        """The disk's index is in memory, so there is nothing to wait for."""
+
+
+class DiskTier(MeasuredTier):
+    name = "nvme"
+    is_local = True
+    lookup_s = 0.0
+
     def __init__(
         self,
         store: NvmeStore,
-        history: History,
-        tenants: Tenants,
-        spans: int,
-        span_bytes: int,
+        index: MemoryIndex,
+        clock: Clock,
         timeout_s: float,
         drive_writes_per_day: float | None,
     ) -> None:
-        super().__init__(spans, span_bytes, timeout_s)
+        super().__init__(store.block_bytes, timeout_s, clock)
         self.store = store
-        self.evicted_blocks = 0
-        self.on_delete: list[Callable[[Ids], None]] = []
-        self.on_write: list[Callable[[Ids], None]] = []
-        # The store says what can be read. This tree says what is worth keeping, damaged blocks included,
+        self._layout, self._rules, self._holds = index.layout, index.rules, index.holds
+        self._has_points = index.has_points
+        self._evicted_blocks = 0
+        self._ttls_are_applied = False
+        self._scrub: Transfer | None = None
+        self._scrub_error: str | None = None
+        self._scrub_is_owed, self._next_scrub_s = False, 0.0
+        # The store says what can be read. This index says what is worth keeping, damaged blocks included,
         # so that one is written again at its next use and its descendants stay.
-        self.wanted = BlockTree(history, store.capacity_blocks, shares=Shares(tenants.limits.get("nvme", {})))
-        self.budget = WriteBudget(history, store.capacity_blocks, drive_writes_per_day, store.used_blocks)
-        store.delete(self.wanted.restore(store.runs(), lambda block_id: store.namespace_of(block_id) >> 32))
-        for partition in tenants.memory_only:
-            self.purge(partition << 32, PARTITION_MASK)
+        shares = Shares(index.rules.limits.get(self.name, {}))
+        self._order = BlockTree(index.history, store.capacity_blocks, shares=shares)
+        self._budget = WriteBudget(
+            index.history, store.capacity_blocks, drive_writes_per_day, store.used_blocks
+        )
+        store.delete(
+            self._order.restore(store.runs(), lambda i: Scope.unpacked(store.namespace_of(i)).tenant)
+        )
+        index.holds.lowest = self
+        for tenant in index.rules.memory_only:
+            self.purge(Selector(tenant))
 
-    def read(self, keys: np.ndarray, pages: Pages, tag: int) -> Transfer:
+    @property
+    def erasures(self) -> tuple[int, str | None]:
+        return self._scrub_is_owed + (self._scrub is not None), self._scrub_error
+
+    def hold(self, block_id: int) -> None:
+        """Keeps a block, and the resume point after it, until `release`."""
+        for held in self._with_point(block_id):
+            self._order.hold(held)
+
+    def release(self, block_id: int) -> None:
+        for held in self._with_point(block_id):
+            self._order.release(held)
+
+    def lookup(self, request: Request, match: Match) -> _Found:
+        kv, head = match.kv, keys_of(request, min(match.kv + 1, match.limit))
+        if self.store.match(head[kv:]):  # most lookups end here, having hashed one block
+            kv += self.store.match(keys_of(request, match.limit)[kv:])
+        points = []
+        if self._has_points:
+            there = self.store.holds(block_keys.points(keys_of(request, kv)[match.usable :]))
+            points = (np.flatnonzero(there) + match.usable + 1).tolist()
+        hidden = kv == match.kv and self._order.match(head[:, 0]) > match.kv and self._in_trouble()
+        return _Found(kv, points, hidden)
+
+    def read(self, keys: Keys, pages: Pages, scope: Scope) -> Transfer:
         return self.store.get(keys, pages)
 
-    def fell_short(self, unread: np.ndarray, error: str | None) -> str:
+    def on_short_read(self, unread: Keys, error: str | None) -> str:
         if error in ("corrupt", "io"):
             # Damage comes in stretches. The rest is recomputed now, so all of it is written afresh.
             self._delete(unread[:, 0])
-        return "corrupt"
+            return "corrupt"
+        return "evicted" if error == "missing" else "bypassed"
 
-    def write(
-        self,
-        keys: np.ndarray,
-        meta: Meta,
-        visit: Visit | None,
-        held_blocks: int,
-        now_s: float,
-        pages: Callable[[int, int], Pages],
-    ) -> tuple[Transfer | None, int]:
-        """Notes the use of a path from the root, and writes what is admitted and missing.
-
-        The budget is not asked about held blocks, nor without a visit. Returns the transfer, if any, and
-        its size in blocks.
-        """
-        partition, wanted = meta.namespace >> 32, self.wanted
+    def write(self, path: UsedPath, pages: Callable[[int, int], Pages]) -> Written:
+        """The budget is not asked about held blocks, nor at shutdown."""
+        keys, meta, visit, held_blocks, now_s = path
+        tenant, order = Scope.unpacked(meta.namespace).tenant, self._order
         ids = np.ascontiguousarray(keys[:, 0])
-        stop = wanted.match(ids)
-        end = min(len(ids), max(wanted.shares.room(partition, wanted.capacity_blocks), held_blocks))
+        stop = order.match(ids)
+        end = min(len(ids), max(order.shares.room(tenant, order.capacity_blocks), held_blocks))
         if stop < end and self.store.writable:
             stop = end if visit is None else max(stop, held_blocks)
             if visit is not None and stop < end:
-                stop = self.budget.admit(visit, stop, end, now_s)
+                stop = self._budget.admit(visit, stop, end, now_s)
         if not stop:
-            return None, 0
-        evicted = wanted.insert(ids[:stop], visit, partition)
-        if len(evicted):
-            self._delete(evicted)
-            self.evicted_blocks += len(evicted)
-            stop = wanted.match(ids[:stop])
-        if meta.expires_s:
-            self.store.renew(ids[:stop], meta.expires_s)
-        start = self.store.match(keys[:stop])
-        if start == stop or not self.store.writable:
-            return None, 0
-        for notify in self.on_write:
-            notify(ids[start:stop])
-        meta = meta._replace(parent=int(ids[start - 1]) if start else 0)
-        return self.store.put(keys[start:stop], pages(start, stop), meta), stop - start
+            return Written()
+        if self._evict(order.insert(ids[:stop], visit, tenant)):
+            stop = order.match(ids[:stop])
+        return self._put(keys[:stop], path, 0, pages)
 
-    def in_trouble(self) -> bool:
-        """Whether a block that cannot be read now may well be there."""
-        return not self.store.available or bool(self.store.stats()["hung_now"])
+    def write_point(self, path: UsedPath, mark: Mark | None, pages: Pages) -> Written:
+        """A point is written if its KV was admitted. The budget pays for it out of later admissions."""
+        ids, order = np.ascontiguousarray(path.keys[:, 0]), self._order
+        keys = block_keys.point_pieces(path.keys[-1], len(pages.addresses))
+        pieces, tenant = np.ascontiguousarray(keys[:, 0]), Scope.unpacked(path.meta.namespace).tenant
+        fits = len(ids) + len(pieces) <= order.shares.room(tenant, order.capacity_blocks)
+        if order.match(ids) < len(ids) or not (
+            self.store.writable and (fits or path.held_blocks == len(ids))
+        ):
+            return Written()
+        self._evict(order.attach(int(ids[-1]), pieces, mark, tenant))
+        if order.match(pieces) < len(pieces):
+            return Written()
+        written = self._put(keys, path, int(ids[-1]), lambda start, stop: pages.take(slice(start, stop)))
+        if path.visit is not None and path.held_blocks < len(ids):
+            self._budget.charge(written.blocks)
+        return written
+
+    def note_arrival(self, tenant: int, now_s: float) -> None:
+        self._order.shares.asked(tenant, now_s)
+
+    def note_hit(self, visit: Visit, above_blocks: int, matched_blocks: int) -> None:
+        self._budget.served(visit, above_blocks, matched_blocks)
 
     def expire(self, now_s: float) -> None:
+        if now_s and not self._ttls_are_applied:  # a TTL may be new, or shorter, since the last run
+            self._ttls_are_applied = True
+            for tenant, ttl_s in self._rules.ttls_s.items():
+                self.store.cap_expiry(*Selector(tenant).packed, now_s + ttl_s)
         due = self.store.expired(now_s)
         if len(due):
-            dropped, held = self.wanted.expire(due)
+            dropped, held = self._order.expire(due)
             self.store.renew(held, now_s + HELD_RECHECK_S)
             gone = np.setdiff1d(np.concatenate([due, dropped]), held)
             if len(gone):
                 self._erase(gone)
 
-    def purge(self, tag: int, mask: int, prefix: np.ndarray | None = None) -> None:
-        if prefix is not None:
+    def purge(self, selector: Selector, prefix: Keys | None = None) -> None:
+        order = self._order
+        if prefix is None:
+            ids = self.store.ids_in(*selector.packed)
+            for head in np.intersect1d(order.heads(), ids):
+                order.remove(np.array([head]))
+        else:
+            # The resume points along the prefix go too, unless held, or they would keep its start alive.
             path = np.ascontiguousarray(prefix[:, 0])
-            self._erase(np.concatenate([self.wanted.remove(path), self.wanted.prune(path)]))
-            return
-        ids = self.store.ids_in(tag, mask)
-        for head in np.intersect1d(self.wanted.heads(), ids):
-            self.wanted.remove(np.array([head]))
+            followers, pieces = order.remove(path), order.side_chains(path, block_keys.point_ids(path))
+            ids = np.concatenate([followers, order.prune(np.concatenate([path, pieces]))])
         self._erase(ids)
 
     def clear(self) -> None:
         for notify in self.on_delete:
-            notify(self.wanted.all_ids())
-        self.wanted.clear()
+            notify(self._order.all_ids())
+        self._order.clear()
+        self._holds.reapply()
         self.store.clear()
 
+    def set_enabled(self, on: bool) -> None:
+        self.store.set_enabled(on)
+
+    def poll(self) -> None:
+        """Scrubs run one at a time. One that fails is tried again until it succeeds."""
+        super().poll()
+        if self._scrub is not None and self._scrub.done:
+            self._scrub_error, self._scrub = self._scrub.error, None
+            if self._scrub_error:
+                self._scrub_is_owed, self._next_scrub_s = True, self._clock.monotonic() + _RETRY_SCRUB_S
+        if self._scrub_is_owed and self._scrub is None and self._clock.monotonic() >= self._next_scrub_s:
+            self._scrub, self._scrub_is_owed = self.store.scrub(), False
+
+    def known_ids(self) -> Ids:
+        return self.store.ids_in(*Selector().packed)
+
+    def stats(self) -> Result:
+        size, used = self._layout.block_tokens, self._order.shares.used
+        return {
+            **self.store.stats(),
+            **super().stats(),
+            "used_tokens": self.store.used_blocks * size,
+            "evicted_tokens_total": self._evicted_blocks * size,
+            "refused_tokens_total": self._budget.refused_blocks * size,
+            "refused_then_missed_tokens_total": self._budget.missed_blocks * size,
+            "partitions": {name: used[tenant] * size for tenant, name in self._rules.names.items()},
+        }
+
+    def check(self) -> None:
+        self._order.check()
+        self.store.check()
+
+    def close(self, timeout_s: float) -> None:
+        self.store.close(timeout_s)
+
+    def _with_point(self, block_id: int) -> list[int]:
+        point_id = block_keys.point_ids(np.array([block_id], np.uint64)).item()
+        return [block_id, point_id] if self._has_points else [block_id]
+
+    def _in_trouble(self) -> bool:
+        """Whether a block that cannot be read now may well be there."""
+        return not self.store.available or bool(self.store.stats()["hung_now"])
+
+    def _put(self, keys: Keys, path: UsedPath, parent: int, pages: Callable[[int, int], Pages]) -> Written:
+        """Renews a chain that hangs from `parent`, and writes what the store lacks of it."""
+        ids, stop = np.ascontiguousarray(keys[:, 0]), len(keys)
+        if path.meta.expires_s:
+            self.store.renew(ids, path.meta.expires_s)
+        start = self.store.match(keys)
+        if start == stop or not self.store.writable:
+            return Written(depth=stop)
+        for notify in self.on_write:
+            notify(ids[start:])
+        meta = path.meta._replace(parent=int(ids[start - 1]) if start else parent)
+        return Written(self.store.put(keys[start:], pages(start, stop), meta), stop - start, stop)
+
+    def _evict(self, ids: Ids) -> bool:
+        if len(ids):
+            self._delete(ids)
+            self._evicted_blocks += len(ids)
+        return len(ids) > 0
+
     def _erase(self, ids: Ids) -> None:
+        """Deletes blocks, and has their bytes overwritten."""
         self._delete(ids)
-        self.erasures.add("scrub", self.store.scrub)
+        self._scrub_is_owed = True
+        self.poll()
 
     def _delete(self, ids: Ids) -> None:
         self.store.delete(ids)

@@ -1,54 +1,122 @@
 """One rank's view of the tier that a stage shares. Its server evicts; we only look up, read and write."""
 
 from collections.abc import Callable
-from functools import partial
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
-from radixkv.cache.tiers.base import Source
+from radixkv.cache.base import Clock, Match, Request, UsedPath, Written, keys_of
+from radixkv.cache.tiers.measured import MeasuredTier
+from radixkv.core import keys as block_keys
+from radixkv.core.commands import Result
+from radixkv.core.keys import NO_KEYS, Keys
+from radixkv.core.scope import Scope, Selector
+from radixkv.policy import Ids, Mark, Visit
 from radixkv.policy.cost import RestoreCost
 from radixkv.store import Pages, Transfer
+from radixkv.store.remote import RemoteStore
 
 _MOST_LOOKUPS = 1024
 
 
-class Remote(Source):
-    def __init__(self, store: Any, spans: int, span_bytes: int, timeout_s: float) -> None:
-        super().__init__(spans, span_bytes, timeout_s)
-        self.store = store
-        self.on_purge: list[Callable[[], None]] = []
-        self._lookup_cost = RestoreCost()
-        self._lookups: list[Transfer] = []
+@dataclass(slots=True)
+class _RemoteLookup:
+    match: Match
+    blocks: Transfer
+    resume_points: Transfer
 
     @property
-    def usable(self) -> bool:
-        """Until a purge is confirmed, the server may hold blocks that must not be served."""
-        return self.store.available and not self.erasures
+    def done(self) -> bool:
+        return self.blocks.done and self.resume_points.done
+
+    @property
+    def failed(self) -> bool:
+        return self.blocks.error not in (None, "missing") or self.resume_points.error is not None
+
+    @property
+    def kv(self) -> int:
+        return self.match.kv + self.blocks.blocks
+
+    @property
+    def points(self) -> list[int]:
+        return (np.flatnonzero(self.resume_points.present) + self.match.usable + 1).tolist()
+
+    @property
+    def elapsed_s(self) -> float:
+        return max(self.blocks.elapsed_s, self.resume_points.elapsed_s)
+
+    def wait(self, timeout_s: float) -> None:
+        (self.resume_points if self.blocks.done else self.blocks).wait(timeout_s)
+
+
+class RemoteTier(MeasuredTier):
+    name = "remote"
+    is_local = False
+
+    def __init__(self, store: RemoteStore, block_bytes: int, clock: Clock, timeout_s: float) -> None:
+        super().__init__(block_bytes, timeout_s, clock)
+        self._store = store
+        self._lookup_cost = RestoreCost()
+        self._lookups: list[_RemoteLookup] = []
 
     @property
     def lookup_s(self) -> float:
-        """What a lookup can be expected to take. One that hangs shows at once."""
+        """A lookup that hangs shows at once."""
         oldest = next((lookup for lookup in self._lookups if not lookup.done), None)
         return max(self._lookup_cost.latency_s, oldest.elapsed_s if oldest else 0.0)
 
-    def look_up(self, keys: np.ndarray, tag: int) -> Transfer | None:
-        if not self.usable or len(self._lookups) >= _MOST_LOOKUPS:
+    @property
+    def erasures(self) -> tuple[int, str | None]:
+        return self._store.purges_owed, self._store.purge_error
+
+    def lookup(self, request: Request, match: Match) -> _RemoteLookup | None:
+        if not self._store.available or len(self._lookups) >= _MOST_LOOKUPS:
             return None
-        self._lookups.append(self.store.find(keys, tag))
+        state, keys = request.radixkv, keys_of(request, match.limit)
+        blocks, points = self._store.find(keys[match.kv :], state.scope.packed), Transfer()
+        if state.layout.point_bytes:
+            points = self._store.holds(block_keys.points(keys[match.usable :]), state.scope.packed)
+        self._lookups.append(_RemoteLookup(match, blocks, points))
         return self._lookups[-1]
 
-    def read(self, keys: np.ndarray, pages: Pages, tag: int) -> Transfer:
-        return self.store.get(keys, pages, tag)
+    def read(self, keys: Keys, pages: Pages, scope: Scope) -> Transfer:
+        return self._store.get(keys, pages, scope.packed)
 
-    def fell_short(self, unread: np.ndarray, error: str | None) -> str:
+    def on_short_read(self, unread: Keys, error: str | None) -> str:
         return {"corrupt": "corrupt", "missing": "evicted"}.get(error or "", "deadline")
 
-    def purge(self, tag: int, mask: int, prefix: np.ndarray | None = None) -> None:
-        name = tag, mask, None if prefix is None else prefix[-1].tobytes()
-        self.erasures.add(name, partial(self.store.purge, tag, mask, prefix))
-        for notify in self.on_purge:
-            notify()
+    def write(self, path: UsedPath, pages: Callable[[int, int], Pages]) -> Written:
+        if not self._store.available:
+            return Written()
+        blocks = len(path.keys)
+        return Written(self._store.put(path.keys, pages(0, blocks), path.meta), blocks, blocks)
+
+    def write_point(self, path: UsedPath, mark: Mark | None, pages: Pages) -> Written:
+        if not self._store.available:
+            return Written()
+        keys = block_keys.point_pieces(path.keys[-1], len(pages.addresses))
+        meta = path.meta._replace(parent=int(path.keys[-1, 0]))
+        return Written(self._store.put(keys, pages, meta), len(keys))
+
+    def note_arrival(self, tenant: int, now_s: float) -> None:
+        """The server knows no tenants."""
+
+    def note_hit(self, visit: Visit, above_blocks: int, matched_blocks: int) -> None:
+        """The server has no write budget."""
+
+    def expire(self, now_s: float) -> None:
+        """The server expires blocks by itself."""
+
+    def purge(self, selector: Selector, prefix: Keys | None = None) -> None:
+        for notify in self.on_delete:
+            notify(None)
+        self._store.purge(*selector.packed, prefix)
+
+    def clear(self) -> None:
+        self.purge(Selector())
+
+    def set_enabled(self, on: bool) -> None:
+        self._store.set_enabled(on)
 
     def poll(self) -> None:
         super().poll()
@@ -58,3 +126,15 @@ class Remote(Source):
                 self._lookup_cost.observe(1, lookup.elapsed_s)
             else:
                 self._lookups.append(lookup)
+
+    def known_ids(self) -> Ids:
+        return NO_KEYS[:, 0]
+
+    def stats(self) -> Result:
+        return {**self._store.stats(), **super().stats()}
+
+    def check(self) -> None:
+        """It keeps no index."""
+
+    def close(self, timeout_s: float) -> None:
+        self._store.close(timeout_s)

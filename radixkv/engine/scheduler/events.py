@@ -4,19 +4,29 @@ from typing import Any
 
 from sglang.srt.disaggregation.kv_events import BlockRemoved, StorageMedium
 
-from radixkv.engine.scheduler.tree import Node
+from radixkv.cache.base import Node, Tier
+from radixkv.cache.manager import CacheManager
 from radixkv.policy import Ids
 
 # A remote server does not say what it evicts. Beyond this many blocks, the oldest is called removed.
 _MOST_REMOTE_BLOCKS = 1 << 20
 
 
-class Announcer:
-    """An event needs a block's tokens, so what a restart finds on disk is announced at its next use."""
+def announce(recorder: Any, manager: CacheManager) -> None:
+    """Has the manager's tiers report to SGLang's event recorder, if that is on."""
+    if recorder.enabled and manager.transfers is not None:
+        announcers = {tier.name: _Announcer(recorder, tier) for tier in manager.tiers}
+        manager.transfers.writeback.on_written.append(lambda tier, *path: announcers[tier.name].stored(*path))
 
-    def __init__(self, recorder: Any, tier: str) -> None:
+
+class _Announcer:
+    """One tier's events. An event needs a block's tokens, so what a restart finds on disk is announced at its
+    next use."""
+
+    def __init__(self, recorder: Any, tier: Tier) -> None:
+        tier.on_delete.append(self._removed)
         self._recorder = recorder
-        self._medium = StorageMedium.DISK if tier == "nvme" else StorageMedium.EXTERNAL
+        self._medium = StorageMedium.DISK if tier.is_local else StorageMedium.EXTERNAL
         self._hashes: dict[int, int] = {}  # SGLang's, by our block id
         self._draft = type(recorder)(enabled=True, page_size=recorder.page_size)
         vars(self._draft).update(vars(recorder), _queue=[])
@@ -25,8 +35,8 @@ class Announcer:
         """The tier has the path's first `blocks`."""
         size = self._recorder.page_size
         for node in path:
-            ids = node.keys[: max(blocks, 0), 0].tolist()
-            blocks -= len(node.keys)
+            ids = node.state.keys[: max(blocks, 0), 0].tolist()
+            blocks -= len(node.state.keys)
             start = next((at for at, block in enumerate(ids) if block not in self._hashes), None)
             if start is None:
                 continue
@@ -41,11 +51,8 @@ class Announcer:
         if self._medium == StorageMedium.EXTERNAL and len(self._hashes) > _MOST_REMOTE_BLOCKS:
             self._remove(list(self._hashes)[: _MOST_REMOTE_BLOCKS // 8])
 
-    def removed(self, ids: Ids) -> None:
-        self._remove(ids.tolist())
-
-    def forget(self) -> None:
-        self._remove(list(self._hashes))
+    def _removed(self, ids: Ids | None) -> None:
+        self._remove(list(self._hashes) if ids is None else ids.tolist())
 
     def _remove(self, ids: list[int]) -> None:
         if hashes := [self._hashes.pop(block) for block in ids if block in self._hashes]:

@@ -1,155 +1,262 @@
-"""Builds the prod cache, or refuses a model that it cannot cache safely."""
+"""Builds the prod cache, or refuses a model that it cannot cache safely.
+
+SGLang builds its cache in three steps, and `Assembly` follows them: it sizes the host pools, it builds the
+tree, and once the scheduler exists it makes the manager and opens the tiers.
+"""
 
 import logging
 import os
+import secrets
 import socket
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from sglang.srt.mem_cache.registry import create_unified_radix_cache
-from sglang.srt.mem_cache.unified_cache.components.full import FullComponent
 from sglang.srt.mem_cache.unified_cache.tree_core_registry import register_tree_core_backend
 from sglang.srt.mem_cache.unified_radix_cache import COMPONENT_REGISTRY
-from sglang.srt.runtime_context import get_context, get_memory
+from sglang.srt.runtime_context import get_context
 
 from radixkv.cache import history_file, sizes, tenants
-from radixkv.cache.tiers.disk import Disk
-from radixkv.cache.tiers.remote import Remote
-from radixkv.config import runtime
-from radixkv.config.settings import KvCache
-from radixkv.config.size import format_bytes
+from radixkv.cache.base import Tier
+from radixkv.cache.manager import CacheManager
+from radixkv.cache.memory import MemoryIndex
+from radixkv.cache.tiers.disk import DiskTier
+from radixkv.cache.tiers.remote import RemoteTier
+from radixkv.config import KvCache, runtime
 from radixkv.core.keys import digest
+from radixkv.core.layout import KV, KvLayout, Part
 from radixkv.core.sizes import tier_writes_per_day
-from radixkv.engine.scheduler import identity
+from radixkv.engine.scheduler import events, host_sizing, identity, overrides, parallel, pools
 from radixkv.engine.scheduler.cache import TieredCache
-from radixkv.engine.scheduler.host_pool import HostPool
-from radixkv.engine.scheduler.ranks import Ranks
-from radixkv.engine.scheduler.tree import PolicyComponent, PolicyTree
+from radixkv.engine.scheduler.components import StateComponent, WindowComponent
+from radixkv.engine.scheduler.host_pool import HostPools, UnstorableError
+from radixkv.engine.scheduler.port import SglangEngine
+from radixkv.engine.scheduler.tree import KvComponent, PolicyTree
 from radixkv.policy import History
 from radixkv.store import NvmeStore, StoreError, StoreLocked, StoreUnusable
 from radixkv.store.admin import empty_spare_ranks
 
 logger = logging.getLogger(__name__)
 
+_COMPONENTS = (KvComponent, WindowComponent, StateComponent)
+_STORES = ("nvme", "remote")
 
-def use_policy(params: Any, history: History, tenancy: tenants.Tenants = tenants.NONE) -> None:
-    """Makes a cache built from `params` use our tree."""
-    name = f"radixkv-{id(history)}"
-    register_tree_core_backend(
-        name, lambda params, components: PolicyTree(params, components, history, tenancy)
-    )
+
+def use_index(params: Any, index: MemoryIndex) -> None:
+    """Makes a cache that is built from `params` use our tree."""
+    name = f"radixkv-{id(index)}"
+    register_tree_core_backend(name, lambda params, components: PolicyTree(params, components, index))
     params.tree_core_backend = name
     # The registry's keys differ between releases.
-    stock = [key for key, component in COMPONENT_REGISTRY.items() if component is FullComponent]
-    params.component_registry_override = dict.fromkeys(stock, PolicyComponent)
+    params.component_registry_override = {
+        key: ours
+        for key, stock in COMPONENT_REGISTRY.items()
+        for ours in _COMPONENTS
+        if issubclass(ours, stock)
+    }
 
 
-def build(ctx: Any) -> TieredCache:
-    settings, params = runtime.settings().kv_cache, ctx.params
-    pool = params.token_to_kv_pool_allocator.get_kvcache()
-    if kind := unsupported_kind(ctx, pool):
-        raise runtime.refusal(f"mode: prod cannot cache {kind} safely; use mode: stock")
-    ranks = Ranks(params.tp_cache_group)
-    bytes_per_token = sizes.rank_bytes_per_token(pool) * ranks.count
-    default_ratio = get_memory().hicache_ratio or 2.0  # SGLang has fitted it to the free memory
-    if ctx.enable_hierarchical_cache:
-        host_tokens = sizes.host_pool_tokens(settings, pool.size, bytes_per_token, default_ratio)
-        if host_tokens <= pool.size:
+def draft_runners(scheduler: Any) -> list[Any]:
+    """The runners of the draft models. NGRAM has none."""
+    runners = getattr(scheduler.draft_worker, "_draft_model_runners", None)
+    return list(runners()) if runners else []
+
+
+class Assembly:
+    """Exists in shadow mode too, where it only measures the pools."""
+
+    def __init__(self, params: Any) -> None:
+        self._params = params
+        self.place = parallel.placement(params.tp_cache_group)
+        self.settings = _with_page_size(runtime.settings().kv_cache, params.page_size)
+        self.notices: list[str] = []
+        self._host_tokens = 0
+        if len(set(self.place.world.all_gather(runtime.shared_digest()))) > 1:
             raise runtime.refusal(
-                f"kv-cache.host-memory.size holds {host_tokens:,} tokens, but must be larger than the GPU "
-                f"pool, which it repeats: {pool.size:,} tokens, {format_bytes(pool.size * bytes_per_token)}"
+                "the nodes' settings differ; give each the same kv-cache and tenants, with an explicit
+                nvme.size"
             )
-        # SGLang takes a ratio, rounds down to pages and adds one.
-        ratio = (host_tokens - settings.block_size / 2) / pool.size
-        get_context().override("radixkv", hicache_ratio=ratio)
 
-    planned = sizes.planned_tokens(settings, pool.size, bytes_per_token, ranks.count, default_ratio)
-    history = History(settings.eviction, max(planned.values()) // settings.block_size)
-    history_file.load(history, settings.nvme.path, ranks)
-    use_policy(params, history, tenants.configured(runtime.settings(), bytes_per_token))
-    if "nvme" in settings.tiers:
-        # SGLang then puts the host pool on transparent huge pages, which direct reads fill much faster.
-        os.environ.setdefault("SGLANG_HICACHE_HOST_PARALLEL_ALLOC_THREADS", "4")
-    cache = create_unified_radix_cache(ctx, cache_class=TieredCache)
-    if [type(component) for component in cache.components.values()] != [PolicyComponent]:
-        raise runtime.refusal("mode: prod cannot cache a model whose tree holds more than full-attention KV")
-    cache.capacities = planned
-    flags = get_context().resolved_server_args_dict()
-    shard = identity.model(ctx.tp_worker.model_runner, flags, getattr(ctx.tp_worker, "tokenizer", None))
-    # Keys are the same on every rank, so that all ranks' policies see the same blocks.
-    cache.identity = digest(*ranks.gather(shard), *filter(None, [settings.secret]))
-    if {"nvme", "remote"} & set(settings.tiers):
-        _add_stores(cache, settings, bytes_per_token)
-    return cache
+    def measure(self, drafts: Sequence[pools.Pool]) -> sizes.GpuPools:
+        self.gpu = pools.measure(self._params, drafts, self.settings.block_size, self.place)
+        return self.gpu
+
+    @contextmanager
+    def sizing_host_pools(self, drafts: Sequence[pools.Pool], has_host_pools: bool) -> Iterator[None]:
+        gpu = self.measure(drafts)
+        if has_host_pools:
+            self._host_tokens = host_sizing.host_tokens(self.settings, gpu, self.place)
+        with host_sizing.allocating(self._host_tokens, gpu) if has_host_pools else nullcontext():
+            yield
+
+    def build_tree(self, ctx: Any) -> TieredCache:
+        if found := overrides.problems(TieredCache, PolicyTree, *_COMPONENTS):
+            raise runtime.refusal(f"radixkv cannot attach to this SGLang: {'; '.join(found)}")
+        if kind := _unsupported_kind(ctx):
+            raise runtime.refusal(f"mode: prod cannot cache {kind} safely; use mode: stock")
+        settings, gpu = self.settings, self.gpu
+        largest_tokens = max(sizes.planned_tokens(settings, gpu, self._host_tokens).values())
+        history = History(settings.eviction, largest_tokens // settings.block_size)
+        history_file.load(history, settings.nvme.path, self.place.world)
+        rules = tenants.configured(runtime.settings(), gpu.layout, gpu.groups)
+        use_index(ctx.params, MemoryIndex(gpu.layout, history, rules, gpu.tokens // settings.block_size))
+        if "nvme" in settings.tiers:
+            # SGLang then puts the host pool on transparent huge pages, which direct reads fill much faster.
+            os.environ.setdefault("SGLANG_HICACHE_HOST_PARALLEL_ALLOC_THREADS", "4")
+        return create_unified_radix_cache(ctx, cache_class=TieredCache)
+
+    def build_manager(self, scheduler: Any) -> CacheManager:
+        """SGLang adds a draft model's host pool after the tree is built, so the tiers are opened only now."""
+        cache: TieredCache = scheduler.tree_cache
+        settings, ranks, index = self.settings, self.place.ranks, cache.tree_core.index
+        host = self._host_pools(scheduler) if set(_STORES) & set(settings.tiers) else None
+        self.measure([runner.token_to_kv_pool for runner in draft_runners(scheduler)])
+        if host is not None:
+            self.gpu = self.gpu._replace(layout=_stored_layout(self.gpu.layout, host, ranks.count))
+        self._tell_tree(cache.tree_core)
+
+        capacities = sizes.planned_tokens(settings, self.gpu, self._host_tokens)
+        capacities = {tier: tokens for tier, tokens in capacities.items() if host or tier not in _STORES}
+        nonce = self.place.world.all_gather(secrets.token_bytes(16))[0]
+        engine = SglangEngine(scheduler, cache, ranks)
+        manager = cache.manager = CacheManager(
+            index, engine, ranks, time, self._identity(scheduler), nonce, capacities
+        )
+        if host is not None and (tiers := self._open_tiers(manager, host)):
+            host_points = self.gpu.points * self._host_tokens // self.gpu.tokens
+            manager.add_tiers(tiers, host, settings.restore, host_points)
+            events.announce(cache.tree_core.kv_events, manager)
+            # With this set, the scheduler asks the cache whether a waiting request's prefix has arrived.
+            scheduler.enable_hicache_storage = True
+        return manager
+
+    def _tell_tree(self, tree: PolicyTree) -> None:
+        layout = self.gpu.layout
+        if layout.lookahead_tokens != tree.is_eagle or bool(layout.point_bytes) != bool(tree.point_parts):
+            raise runtime.refusal("mode: prod does not understand this model's tree; use mode: stock")
+        tree.index.set_layout(layout)
+        for component in tree.point_parts:
+            kin = [
+                p
+                for p in layout.parts
+                if p.point_bytes and bool(p.window_tokens) == bool(component.window_tokens)
+            ]
+            component.unit_bytes = sum(p.point_bytes // (p.window_tokens or 1) for p in kin) // max(
+                len(kin), 1
+            )
+
+    def _identity(self, scheduler: Any) -> bytes:
+        """It is the same on every rank, so that all ranks' policies see the same blocks."""
+        flags, worker = get_context().resolved_server_args_dict(), scheduler.tp_worker
+        shard = identity.model(worker.model_runner, flags, getattr(worker, "tokenizer", None))
+        if drafts := [identity.draft(runner, flags) for runner in draft_runners(scheduler)]:
+            shard = digest(shard, *drafts)
+        return digest(*self.place.world.all_gather(shard), *filter(None, [self.settings.secret]))
+
+    def _host_pools(self, scheduler: Any) -> HostPools | None:
+        """None, with a notice, if the stores could not hold this model or would not be safe."""
+        flags, host = get_context().resolved_server_args_dict(), None
+        reason = identity.hidden_weights(scheduler.tp_worker.model_runner, flags)
+        if self.place.out_of_step:
+            reason = f"under {self.place.out_of_step} the ranks cannot agree on what they have read"
+        try:
+            host = None if reason else HostPools(scheduler.tree_cache)
+        except UnstorableError as error:
+            reason = str(error)
+        if reason := next(filter(None, self.place.world.all_gather(reason)), None):
+            self.notices += [
+                f"the {tier} tier is off: {reason}" for tier in _STORES if tier in self.settings.tiers
+            ]
+            return None
+        return host
+
+    def _open_tiers(self, manager: CacheManager, host: HostPools) -> list[Tier]:
+        tiers: list[Tier] = []
+        if "nvme" in self.settings.tiers and (disk := self._open_disk(manager, host)):
+            tiers.append(disk)
+        if "remote" in self.settings.tiers:
+            tiers.append(self._open_remote(manager, host))
+        return tiers
+
+    def _open_disk(self, manager: CacheManager, host: HostPools) -> DiskTier | None:
+        settings, ranks, store, problem = self.settings, self.place.ranks, None, None
+        if self.place.first_on_node:
+            empty_spare_ranks(settings.nvme.path, ranks.count * ranks.groups)
+        try:
+            store = NvmeStore(
+                settings.nvme.path / f"rank-{ranks.place}",
+                identity=digest(manager.identity, str(ranks.index)),
+                block_bytes=host.block_bytes,
+                size_bytes=sizes.nvme_rank_bytes(settings, self.gpu),
+            )
+        except StoreUnusable as error:
+            logger.error("radixkv: serving without the nvme tier: %s", error)
+            problem = str(error)
+        except (StoreLocked, ValueError) as error:
+            raise runtime.refusal(f"kv-cache.nvme: {error}") from error
+        if problem := next(filter(None, ranks.all_gather(problem)), None):
+            self.notices.append(f"the nvme tier is off: {problem}")
+            if store is not None:
+                store.close(0)
+            return None
+        assert store is not None
+        writes_per_day = tier_writes_per_day(settings, manager.layout.token_bytes)
+        return DiskTier(store, manager.index, time, settings.nvme.read_timeout_s, writes_per_day)
+
+    def _open_remote(self, manager: CacheManager, host: HostPools) -> RemoteTier:
+        from radixkv.engine.scheduler.sglang_store import open_store
+
+        everything, remote, ranks = runtime.settings(), self.settings.remote, self.place.ranks
+        assert remote is not None
+        replica = f"{socket.gethostname()}:{everything.port}" if self.settings.share == "replica" else None
+        try:
+            store = open_store(
+                remote,
+                identity=digest(manager.identity, str(ranks.index), replica),
+                block_bytes=host.block_bytes,
+                owed_path=everything.state / f"owed-purges-{ranks.place}",
+            )
+        except (StoreError, ValueError) as error:
+            raise runtime.refusal(f"kv-cache.remote: {error}") from error
+        return RemoteTier(store, host.block_bytes, time, remote.timeout_s)
 
 
-def unsupported_kind(ctx: Any, pool: Any) -> str | None:
+def _with_page_size(settings: KvCache, page_tokens: int) -> KvCache:
+    """In shadow mode SGLang keeps its own page size, which matters only if prod could not make it smaller."""
+    if settings.mode != "prod" and (settings.block_size_is_set or page_tokens <= settings.block_size):
+        return settings
+    try:
+        return settings.with_page_size(page_tokens)
+    except ValueError as error:
+        raise runtime.refusal(str(error)) from error
+
+
+def _unsupported_kind(ctx: Any) -> str | None:
     kinds = {
-        "sliding-window models": ctx.is_hybrid_swa,
-        "hybrid state-space models": ctx.is_hybrid_ssm,
-        "sparse-attention models": ctx.is_dsa,
-        "models that take images, audio or video": ctx.model_config.is_multimodal,
         "embedding and reward models": not ctx.model_config.is_generation,
         "models for which SGLang turns its prefix cache off": ctx.disable_radix_cache,
-        f"KV pools of type {type(pool).__name__}": type(pool) not in sizes.POOL_TYPES,
+        "models whose every layer has a sliding window": ctx.is_hybrid_swa and ctx.full_tokens_per_layer == 0,
     }
     return next((kind for kind, applies in kinds.items() if applies), None)
 
 
-def _add_stores(cache: TieredCache, settings: KvCache, bytes_per_token: int) -> None:
-    host = HostPool(cache.full_kv_pool_host, cache.ranks)
-    whole = host.spans * host.span_bytes == host.pool.size_per_token * settings.block_size
-    if len(cache.host_pool_group.entry_map) > 1 or not whole:
-        raise runtime.refusal(f"the lower tiers cannot store host pools of type {type(host.pool).__name__}")
-    disk = _disk(cache, host, settings, bytes_per_token) if "nvme" in settings.tiers else None
-    remote = _remote(cache, host, settings) if "remote" in settings.tiers else None
-    if disk or remote:
-        cache.add_stores(host, disk, remote, settings.restore)
+def _stored_layout(measured: KvLayout, host: HostPools, ranks: int) -> KvLayout:
+    """The layout with the sizes that the host pools have, since those are what the tiers store."""
+    size = measured.block_tokens
+    parts = [Part(name, page_bytes * ranks // size) for name, page_bytes in host.sets[KV].page_bytes.items()]
+    for name, component in host.parts.items():
+        page_bytes, window = sum(host.sets[name].page_bytes.values()) * ranks, component.window_tokens
+        kind = pools.WINDOW if window else pools.STATE
+        parts.append(Part(kind, point_bytes=page_bytes * (window // size or 1), window_tokens=window))
+    return KvLayout(size, tuple(parts), measured.point_grid_tokens, measured.lookahead_tokens)
 
 
-def _remote(cache: TieredCache, host: HostPool, settings: KvCache) -> Remote:
-    from radixkv.engine.scheduler.sglang_store import open_store
-
-    assert settings.remote is not None
-    replica = f"{socket.gethostname()}:{runtime.settings().port}" if settings.share == "replica" else None
-    try:
-        store = open_store(
-            settings.remote,
-            identity=digest(cache.identity, str(cache.ranks.index), replica),
-            block_bytes=host.spans * host.span_bytes,
-        )
-    except (StoreError, ValueError) as error:
-        raise runtime.refusal(f"kv-cache.remote: {error}") from error
-    return Remote(store, host.spans, host.span_bytes, settings.remote.timeout_s)
+current: Assembly | None = None
 
 
-def _disk(cache: TieredCache, host: HostPool, settings: KvCache, bytes_per_token: int) -> Disk | None:
-    ranks = cache.ranks
-    settings.nvme.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-    if ranks.index == 0:
-        empty_spare_ranks(settings.nvme.path, ranks.count)
-    store = None
-    try:
-        store = NvmeStore(
-            settings.nvme.path / f"rank-{ranks.index}",
-            identity=digest(cache.identity, str(ranks.index)),
-            block_bytes=host.spans * host.span_bytes,
-            size_bytes=sizes.nvme_rank_bytes(settings, bytes_per_token, ranks.count),
-        )
-    except StoreUnusable as error:
-        logger.error("radixkv: serving without the nvme tier: %s", error)
-    except (StoreLocked, ValueError) as error:
-        raise runtime.refusal(f"kv-cache.nvme: {error}") from error
-    if not ranks.least([store is not None])[0]:
-        if store is not None:
-            store.close(0)
-        return None
-    assert store is not None
-    return Disk(
-        store,
-        cache.tree_core.history,
-        cache.tree_core.tenants,
-        host.spans,
-        host.span_bytes,
-        settings.nvme.read_timeout_s,
-        tier_writes_per_day(settings, bytes_per_token),
-    )
+def build(ctx: Any) -> TieredCache:
+    """SGLang's factory for the cache back end "radixkv"."""
+    assert current is not None, "SGLang sizes its host pools first"
+    return current.build_tree(ctx)

@@ -1,100 +1,137 @@
-"""radixkv inside one scheduler process. The scheduler patches call this."""
+"""radixkv inside one scheduler process. The scheduler's patches call this."""
 
+import logging
+import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-import msgspec
 import radixkv_patches
 
-from radixkv.cache import commands, history_file, sizes
-from radixkv.cache.reporter import Reporter
+from radixkv.cache import commands as cache_commands
+from radixkv.cache import history_file, sizes
+from radixkv.cache.manager import CacheManager
+from radixkv.cache.reporter import Admission, Reporter
 from radixkv.config import runtime
-from radixkv.core import messages
-from radixkv.core.commands import decode
+from radixkv.core import commands, messages
 from radixkv.core.guard import Guard
-from radixkv.core.layout import KvLayout
 from radixkv.core.link import Sender
-from radixkv.engine.scheduler import identity
-from radixkv.engine.scheduler.cache import TieredCache
-from radixkv.engine.scheduler.ranks import Ranks
+from radixkv.engine.scheduler import factory, identity
+
+logger = logging.getLogger(__name__)
 
 
 class Worker:
-    def __init__(self, scheduler: Any) -> None:
-        self._settings = settings = runtime.settings().kv_cache
-        self.cache: TieredCache | None = scheduler.tree_cache if settings.mode == "prod" else None
-        self._ranks = ranks = Ranks(scheduler.tp_cpu_group)
-        self._sender = Sender(0)
-        self.reporter = Reporter(self._sender if ranks.index == 0 else None, self.cache, settings.block_size)
-        self._guard = Guard("observe a request")
-
-        pool = scheduler.token_to_kv_pool_allocator.get_kvcache()
-        if type(pool) not in sizes.POOL_TYPES:
-            raise runtime.refusal(
-                f"mode: shadow cannot model KV pools of type {type(pool).__name__}; use mode: stock"
-            )
-        bytes_per_token = sizes.rank_bytes_per_token(pool) * ranks.count
-        if self.cache is not None:
-            self.cache.scheduler = scheduler
-            # With this set, the scheduler asks the cache whether a waiting request's prefix has arrived.
-            scheduler.enable_hicache_storage = self.cache.lower is not None
-            capacities = self.cache.capacities
+    def __init__(self, scheduler: Any, assembly: factory.Assembly) -> None:
+        self._cache = scheduler.tree_cache
+        self._settings, self._place = assembly.settings, assembly.place
+        self.manager: CacheManager | None = None
+        if self._settings.mode == "prod":
+            self.manager = assembly.build_manager(scheduler)
+            gpu, capacities = assembly.gpu, self.manager.capacities
         else:
-            size = settings.gpu.size
-            gpu_tokens = pool.size if size is None else size.tokens(bytes_per_token)
-            capacities = sizes.planned_tokens(settings, gpu_tokens, bytes_per_token, ranks.count)
-        if ranks.index == 0:
-            model = self.cache.identity if self.cache else runtime.settings().model
-            release = identity.release(model, settings)
+            gpu = assembly.measure([runner.token_to_kv_pool for runner in factory.draft_runners(scheduler)])
+            modelled = sizes.as_configured(self._settings, gpu)
+            capacities = sizes.planned_tokens(
+                self._settings, modelled, sizes.host_pool_tokens(self._settings, modelled)
+            )
+        self._sender = Sender(self._place.ranks.group) if self._place.reports else None
+        self._reporter = Reporter(self._sender, self.manager, time)
+        self._guard = Guard("observe a request")
+        if self._sender is not None and self._place.ranks.group == 0:
+            release = identity.release(
+                self.manager.identity if self.manager else runtime.settings().model, self._settings
+            )
+            points = sizes.planned_points(gpu, capacities)
             self._sender.send(
                 messages.Started(
-                    KvLayout.plain(settings.block_size, bytes_per_token),
-                    pool.size,
+                    gpu.layout,
+                    gpu.tokens,
                     capacities,
-                    ranks.count,
-                    1,
+                    gpu.ranks,
+                    gpu.groups,
                     release,
+                    points,
+                    assembly.notices,
                 )
             )
-            self.reporter.send_changes()
+        self._reporter.send_changes()
 
-    def observe(self, report: Callable[..., None], *args: Any) -> None:
-        self._guard(report, self.reporter, *args)
+    def observe(self, report: Callable[..., None], *args: object) -> None:
+        """Calls one of the methods below. Bookkeeping never fails a request."""
+        self._guard(report, self, *args)
+
+    def prefill_launched(self, batch: Any, started_s: float) -> None:
+        copy_s = None
+        controller = getattr(self._cache, "cache_controller", None)
+        if controller is not None and batch.hicache_consumer_index >= 0 and controller.ack_load_queue:
+            copy_s = partial(_copy_seconds, controller.ack_load_queue[-1])
+        entries = list(map(self._admission, batch.reqs, batch.prefix_lens, batch.extend_lens))
+        self._reporter.prefill_launched(entries, started_s, copy_s)
+
+    def prefill_ended(self) -> None:
+        self._reporter.prefill_ended()
+
+    def received(self, batch: Any) -> None:
+        self._reporter.received([self._admission(req, 0, 0) for req in batch.reqs])
+
+    def released(self, req: Any) -> None:
+        self._reporter.released(req, req.finished_reason.to_json()["type"] if req.finished() else None)
+
+    def flushed(self) -> None:
+        self._reporter.flushed(stores_kept=getattr(self._cache, "going_to_sleep", False))
 
     def run_command(self, command: str, serial: int) -> None:
-        arguments = msgspec.to_builtins(decode(command))
-        name = arguments.pop("type")
+        """A command that fails is answered with the error, and the scheduler goes on."""
         result: commands.Result = {}
-        if name == "Watch":
-            self.observe(Reporter.watch, arguments["on"])
-        elif self.cache is not None:
-            try:
-                result = commands.BY_NAME[name](self.cache, **arguments)
-            except ValueError as error:
-                result = {"error": str(error), "status": 400}
-        self.observe(Reporter.send_changes)
-        if name == "ReportTiers":
-            result = {"tiers": result, "errors": self._guard.errors + self._sender.dropped}
+        try:
+            result = self._run(commands.decode(command))
+        except ValueError as error:
+            result = {"error": str(error), "status": 400}
+        except Exception as error:
+            logger.exception("radixkv: a command has failed")
+            self._guard.errors += 1
+            result = {
+                "error": f"the scheduler failed with {type(error).__name__}; see its log",
+                "status": 500,
+            }
+        self._guard(self._reporter.send_changes)
         if serial:
-            results = self._ranks.gather(result)
-            if self._ranks.index == 0:
+            results = self._place.ranks.all_gather(result)
+            if self._sender is not None:
                 self._sender.send(messages.Reply(serial, results))
 
     def shut_down(self) -> None:
-        cache = self.cache
-        if cache is None:
+        if self.manager is None:
             return
-        timeout_s = self._settings.shutdown_timeout_s
-        if cache.lower is not None:
-            cache.settle(timeout_s / 4)
-            cache.lower.demotion.write_hottest(cache.now_s, timeout_s / 2)
-        for tier in (cache.disk, cache.remote):
-            if tier is not None:
-                tier.store.close(timeout_s / 8)
-        if self._ranks.index == 0:
-            history_file.save(
-                cache.tree_core.history, self._settings.nvme.path, sizes.history_room_bytes(self._settings)
-            )
+        self.manager.close(self._settings.shutdown_timeout_s)
+        if self._place.reports and self._place.ranks.group == 0:
+            room_bytes = sizes.history_room_bytes(self._settings)
+            history_file.save(self.manager.index.history, self._settings.nvme.path, room_bytes)
+
+    def _run(self, command: commands.Command) -> commands.Result:
+        if isinstance(command, commands.Watch):
+            self._reporter.watch(command.on)
+        result = {} if self.manager is None else cache_commands.run(self.manager, command)
+        if isinstance(command, commands.ReportTiers):
+            return {
+                "tiers": {},
+                **result,
+                "errors": self._guard.errors + (self._sender.dropped if self._sender else 0),
+            }
+        return result
+
+    def _admission(self, req: Any, cached: int, computed: int) -> Admission:
+        node = self.manager.index.tree.find(req.last_node) if self.manager else None
+        return Admission(req, cached, computed, req._compute_max_prefix_len(len(req.origin_input_ids)), node)
+
+
+def _copy_seconds(load: Any) -> float:
+    """How long one of SGLang's copies from host memory took. It is over once its batch has ended."""
+    if not load.timing_enabled:
+        return 0.0
+    load.finish_event.synchronize()
+    return load.start_event.elapsed_time(load.finish_event) / 1000
 
 
 current: Worker
@@ -106,4 +143,5 @@ def attach(scheduler: Any) -> None:
         radixkv_patches.verify()
     except RuntimeError as error:
         raise runtime.refusal(str(error)) from error
-    current = Worker(scheduler)
+    assert factory.current is not None
+    current = Worker(scheduler, factory.current)

@@ -1,0 +1,235 @@
+"""Chooses what leaves the GPU and host memory, and counts what each tenant holds there.
+
+Stock SGLang sorts all leaves at each eviction. Here the tree reports each change, and leaves enter and leave
+the policy's queues as it does.
+"""
+
+import heapq
+import math
+from collections import Counter
+
+from radixkv.cache.base import GPU, HOST, LEVELS, PENDING_DELETE, Node, Tree
+from radixkv.cache.tenants import TenantRules
+from radixkv.core.layout import KvLayout
+from radixkv.core.scope import Scope
+from radixkv.policy import History, Holds, Limits, Policy, Shares
+
+
+class Leaves(set[Node]):
+    """One level's evictable leaves: a set, as the engine expects, with a policy's queue kept in step."""
+
+    def __init__(self, history: History, rules: TenantRules, tier: str) -> None:
+        super().__init__()
+        self.level = LEVELS[tier]
+        self.policy = Policy(history)
+        self.shares = Shares({**rules.limits.get(tier, {}), PENDING_DELETE.tenant: Limits(quota=0)})
+        self.stranded: dict[Node, None] = {}  # leaves that had no resume point when they were last seen
+
+    def add(self, node: Node) -> None:
+        if node not in self:
+            super().add(node)
+            self.queue(node)
+
+    def queue(self, node: Node, leased_until_s: float = 0.0) -> None:
+        state = node.state
+        self.policy.add(node, state.mark, partition=state.scope.tenant, leased_until_s=leased_until_s)
+
+    def discard(self, node: Node) -> None:  # type: ignore[override]
+        if node in self:
+            super().discard(node)
+            self.policy.discard(node)
+            self.stranded.pop(node, None)
+
+
+class MemoryIndex:
+    """The manager's records of the tree. The tree sets `tree`, and calls the methods of the first group."""
+
+    tree: Tree
+
+    def __init__(self, layout: KvLayout, history: History, rules: TenantRules, gpu_blocks: int) -> None:
+        self.history, self.rules = history, rules
+        self.holds = Holds()
+        self.trimming = False  # evictions take only what is above a quota
+        self.changed: dict[int, Node] | None = None  # while watched: the nodes that may have moved
+        self.evicted_tokens = [0, 0]  # by level
+        # Decoding frees a block at a time. Cutting that finely would leave long chains of tiny nodes.
+        self._least_cut_blocks = max(1, gpu_blocks // 256)
+        self.set_layout(layout)
+        self.clear()
+
+    def set_layout(self, layout: KvLayout) -> None:
+        self.layout = layout
+        self._block_tokens, self._block_bytes = layout.block_tokens, layout.block_bytes
+        self.has_points = layout.point_bytes > 0
+
+    # What the tree calls.
+
+    def clear(self) -> None:
+        self.levels = tuple(Leaves(self.history, self.rules, tier) for tier in ("gpu", "host-memory"))
+        self.expiries: list[tuple[float, int]] = []  # a heap, with the id of each node that has an expiry
+        self._most_expiries = 64
+
+    def update(self, node: Node, parent: Node, locked: bool, host_locked: bool) -> None:
+        """The node's copies, locks or children may have changed."""
+        state, on_gpu = node.state, not node.evicted
+        self.account(node)
+        if on_gpu != state.counted:
+            parent.state.gpu_children += 1 if on_gpu else -1
+            state.counted = on_gpu
+        gpu, host = self.levels
+        if on_gpu and not (locked or state.gpu_children):
+            self._add_leaf(gpu, node)
+        else:
+            gpu.discard(node)
+        if not (on_gpu or locked or host_locked or node.children) and node.backuped:
+            self._add_leaf(host, node)
+        else:
+            host.discard(node)
+
+    def removed(self, node: Node, parent: Node) -> None:
+        parent.state.gpu_children -= node.state.counted
+        node.state.counted = False
+        self.account(node, present=False)
+
+    def was_split(self, head: Node, tail: Node) -> None:
+        """`head` is new, and has taken the first blocks of `tail`."""
+        new, old = head.state, tail.state
+        new.mark, new.scope, new.storable = old.mark, old.scope, old.storable
+        new.published = old.published[0], None
+        new.counted, new.gpu_children = old.counted, int(old.counted)
+        if old.expires_s:
+            self.set_expiry(head, old.expires_s)
+        if len(old.keys):
+            # Copies, so that a short node does not keep a long prompt's array alive.
+            blocks = len(head.key) // self._block_tokens
+            new.keys, old.keys = old.keys[:blocks].copy(), old.keys[blocks:].copy()
+
+    def account(self, node: Node, present: bool = True) -> None:
+        """Brings up to date what the node adds to its tenant's use. Windows and states count by their
+        bytes."""
+        state, tokens = node.state, len(node.key)
+        blocks = tokens // self._block_tokens * present
+        gpu, host = blocks * (not node.evicted), blocks * node.backuped
+        if self.has_points and present:
+            gpu_bytes, host_bytes = self.tree.point_bytes(node)
+            gpu += -(-gpu_bytes // self._block_bytes) * bool(gpu)
+            host += -(-host_bytes // self._block_bytes) * bool(host)
+        tenant, before = state.scope.tenant, state.accounted
+        if (tenant, gpu, host) != before:
+            state.accounted = tenant, gpu, host
+            for level, was, now in ((GPU, before[1], gpu), (HOST, before[2], host)):
+                used = self.levels[level].shares.used
+                used[before[0]] -= was
+                used[tenant] += now
+                if was and not now:
+                    self.evicted_tokens[level] += tokens
+        if self.changed is not None:
+            self.changed[node.id] = node
+
+    def point_changed(self, node: Node, window_tokens: int) -> None:
+        """The node has gained or lost a state, or window pages that the nodes below it may depend on."""
+        self.account(node)
+        below = [(child, len(child.key)) for child in node.children.values()] if window_tokens else []
+        while below and self.changed is not None:
+            child, tokens = below.pop()
+            if tokens < window_tokens:
+                self.changed[child.id] = child
+                below += [(lower, tokens + len(lower.key)) for lower in child.children.values()]
+
+    def victim(self, level: int, wanted_tokens: int) -> Node | None:
+        """The leaf to evict next, cut down to its tail if it is longer than what is wanted."""
+        leaves, size = self.levels[level], self._block_tokens
+        if leaves.stranded and not self.trimming and (stranded := self._stranded_leaf(leaves)):
+            return stranded
+        short = 0 if self.trimming else max(-(-wanted_tokens // size), self._least_cut_blocks)
+        leased = set()
+        while (popped := leaves.shares.pop(leaves.policy, short)) is not None:
+            node: Node = popped
+            blocks = len(node.key) // size
+            kept = blocks - leaves.shares.due(node.state.scope.tenant, short)
+            # Holds are looked up only here, so they cost a request nothing.
+            if node not in leased:
+                held, until_s = self.held(node, level)
+                if held == blocks:
+                    leaves.queue(node, until_s)
+                    leased.add(node)  # it comes up again only if nothing else is left
+                    continue
+                kept = max(kept, held)
+            if kept > 0:
+                self.tree.split(node, kept)
+            return node
+        return None
+
+    # What the manager calls.
+
+    def held(self, node: Node, level: int) -> tuple[int, float]:
+        """How many of the node's blocks are kept on `level` by a hold that ends in it, and until when."""
+        state = node.state
+        return (0, 0.0) if state.scope == PENDING_DELETE else self.holds.deepest(state.keys[:, 0], level)
+
+    def end_leases(self) -> None:
+        """Call this when holds change. A leaf that is still held is leased again when its turn comes."""
+        for leaves in self.levels:
+            leaves.policy.end_leases(math.inf)
+
+    def note_use(self, node: Node, scope: Scope, storable: bool, now_s: float) -> None:
+        state = node.state
+        state.storable |= storable
+        if state.scope != scope:
+            self.set_scope(node, scope)
+        elif self.has_points or self.changed is not None:
+            self.account(node)  # it may just have got its keys, or a resume point
+        if ttl_s := self.rules.ttls_s.get(scope.tenant):
+            self.set_expiry(node, now_s + ttl_s)
+
+    def set_expiry(self, node: Node, expires_s: float) -> None:
+        if not node.state.expires_s:
+            if len(self.expiries) > self._most_expiries:  # most entries may be of evicted nodes
+                self.expiries = sorted(entry for entry in self.expiries if self.tree.find(entry[1]))
+                self._most_expiries = 2 * len(self.expiries) + 64
+            heapq.heappush(self.expiries, (expires_s, node.id))
+        node.state.expires_s = expires_s
+
+    def set_scope(self, node: Node, scope: Scope) -> None:
+        node.state.scope = scope
+        self.account(node)
+        for leaves in self.levels:
+            if node in leaves:
+                leaves.queue(node)
+
+    def check(self) -> None:
+        """Raises AssertionError unless counts, keys and queues agree with the tree."""
+        used: tuple[Counter[int], Counter[int]] = (Counter(), Counter())
+        for node in self.tree.nodes():
+            state, blocks = node.state, len(node.key) // self._block_tokens
+            on_gpu = sum(not child.evicted for child in node.children.values())
+            assert state.gpu_children == on_gpu, f"node {node.id} miscounts its children on the GPU"
+            assert len(state.keys) in (0, blocks), f"node {node.id} has the wrong number of keys"
+            for counts, present, charged in zip(
+                used, (not node.evicted, node.backuped), state.accounted[1:], strict=True
+            ):
+                for_points = charged - present * blocks
+                assert for_points == 0 or (for_points > 0 and present and self.has_points), (
+                    f"node {node.id} is charged wrongly"
+                )
+                counts[state.scope.tenant] += charged
+        for leaves, counts in zip(self.levels, used, strict=True):
+            assert len(leaves.policy) == len(leaves), "a queue holds a node that is not a leaf"
+            assert all(node in leaves.policy for node in leaves), "a leaf is missing from its queue"
+            assert leaves.shares.used == counts, "a tenant's blocks are miscounted"
+
+    def _add_leaf(self, leaves: Leaves, node: Node) -> None:
+        leaves.add(node)
+        if self.has_points and self._is_stranded(node):
+            leaves.stranded[node] = None
+
+    def _is_stranded(self, node: Node) -> bool:
+        """Whether no request could use the node's last block, for want of a resume point at or below it."""
+        return not node.children and self.tree.point_level(node) is None
+
+    def _stranded_leaf(self, leaves: Leaves) -> Node | None:
+        while leaves.stranded:
+            node, _ = leaves.stranded.popitem()
+            if self._is_stranded(node) and not self.held(node, leaves.level)[0]:
+                return node
+        return None
