@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from radixkv.cache import points
 from radixkv.cache.base import (
     GPU,
     HOST,
@@ -339,7 +338,7 @@ class CacheManager:
         prompt_tokens = len(request.origin_input_ids)
         if tokens < prompt_tokens:
             return
-        end, ends = 0, (points.prompt_end(self.layout, prompt_tokens), self.layout.blocks_in(prompt_tokens))
+        end, ends = 0, (self.layout.prompt_end_blocks(prompt_tokens), self.layout.blocks_in(prompt_tokens))
         for node in path_to(last):
             end += len(node.key) // self.layout.block_tokens
             if end <= ends[1]:

@@ -4,19 +4,11 @@ from collections.abc import Callable, Iterable
 
 from radixkv.cache.base import PENDING_DELETE, Node, Request
 from radixkv.cache.memory import MemoryIndex
-from radixkv.core.layout import KvLayout
 from radixkv.policy.ages import age_bin
 
-# A chat template ends a prompt with a few tokens that the next turn may not repeat, such as "<think>".
-_TEMPLATE_TAIL_TOKENS = 8
 # A point that serves no fork, hold or request's end pays only if a new fork happens to fall just below it.
 _SPARE_WORTH = 0.02
 _HELD = float("inf")
-
-
-def prompt_end(layout: KvLayout, prompt_tokens: int) -> int:
-    """The deepest resume point in a prompt that its next turn can be expected to repeat."""
-    return layout.resumable_blocks(layout.blocks_in(prompt_tokens - _TEMPLATE_TAIL_TOKENS))
 
 
 def next_to_take(request: Request, done_blocks: int) -> int | None:
@@ -28,7 +20,7 @@ def next_to_take(request: Request, done_blocks: int) -> int | None:
     state = request.radixkv
     layout, prompt_tokens = state.layout, len(request.origin_input_ids)
     depths = [state.fork_blocks, *(hold.tokens // layout.block_tokens for hold in state.meta.holds)]
-    end = prompt_end(layout, prompt_tokens)
+    end = layout.prompt_end_blocks(prompt_tokens)
     has_state = any(part.point_bytes and not part.window_tokens for part in layout.parts)
     if has_state and end < layout.resumable_blocks(layout.blocks_in(prompt_tokens)):
         depths.append(end)

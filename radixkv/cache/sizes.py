@@ -48,7 +48,7 @@ def host_pool_tokens(cache: KvCache, gpu: GpuPools, default_ratio: float = DEFAU
     if "host-memory" not in cache.tiers:
         tokens = int(gpu.tokens * STAGING_RATIO)
     elif size is None:
-        tokens = int(gpu.tokens * default_ratio)
+        tokens = int(gpu.tokens * (cache.host_memory.ratio or default_ratio))
     elif size.unit == "bytes":
         tokens = size.amount // gpu.groups * gpu.tokens // gpu.size_bytes
     else:

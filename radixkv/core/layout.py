@@ -3,6 +3,8 @@
 import msgspec
 
 KV = "kv"
+# A chat template ends a prompt with a few tokens that the next turn may not repeat, such as "<think>".
+_TEMPLATE_TAIL_TOKENS = 8
 
 
 class Part(msgspec.Struct, frozen=True):
@@ -64,3 +66,7 @@ class KvLayout(msgspec.Struct, frozen=True):
     def resumable_blocks(self, blocks: int) -> int:
         """The most blocks, up to `blocks`, after which the engine can take a resume point."""
         return blocks - blocks % max(self.point_grid_tokens // self.block_tokens, 1)
+
+    def prompt_end_blocks(self, prompt_tokens: int) -> int:
+        """The deepest resume point in a prompt that its next turn can be expected to repeat."""
+        return self.resumable_blocks(self.blocks_in(prompt_tokens - _TEMPLATE_TAIL_TOKENS))

@@ -75,8 +75,8 @@ class Assembly:
         self._host_tokens = 0
         if len(set(self.place.world.all_gather(runtime.shared_digest()))) > 1:
             raise runtime.refusal(
-                "the nodes' settings differ; give each the same kv-cache and tenants, with an explicit
-                nvme.size"
+                "the nodes' settings differ; give each the same kv-cache and tenants sections, "
+                "with an explicit nvme.size"
             )
 
     def measure(self, drafts: Sequence[pools.Pool]) -> sizes.GpuPools:

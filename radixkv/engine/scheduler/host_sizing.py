@@ -32,7 +32,7 @@ def host_tokens(cache: KvCache, gpu: sizes.GpuPools, place: Placement) -> int:
     if tokens <= gpu.tokens:
         given = (
             "holds"
-            if cache.host_memory.size
+            if cache.host_memory.size or cache.host_memory.ratio
             else f"is not set, and {format_bytes(free_bytes)} of free memory holds"
         )
         raise runtime.refusal(
