@@ -10,24 +10,33 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-LOWER = {"config", "policy", "store", "telemetry", "shadow", "tenancy", "stage", "semantic"}
+BASE = {"config", "core", "policy"}
+TOOLS = BASE | {"telemetry", "traces", "shadow"}
+HTTP = TOOLS | {"tenancy", "semantic"}
+PRODUCT = HTTP | {"store", "cache", "server", "stage", "plan", "explain"}
 MAY_IMPORT = {
     "config": set(),
     "policy": set(),
+    "core": {"config"},
     "store": {"config"},
-    "telemetry": set(),
-    "shadow": {"config", "policy", "telemetry"},
-    "tenancy": {"config", "telemetry", "shadow"},
-    "semantic": {"config", "telemetry", "tenancy", "torch"},
-    "stage": {"config", "policy", "telemetry", "shadow", "tenancy"},
-    "engine": LOWER | {"patches", "sglang", "torch"},
-    "patches": LOWER | {"engine", "sglang", "torch"},
-    "launch": LOWER | {"engine"},
+    "telemetry": {"config"},
+    "cache": BASE | {"store"},
+    "traces": BASE | {"telemetry"},
+    "shadow": BASE | {"traces"},
+    "plan": TOOLS,
+    "explain": TOOLS,
+    "tenancy": BASE | {"telemetry"},
+    "semantic": BASE | {"telemetry", "tenancy", "torch"},
+    "server": HTTP,
+    "stage": HTTP,
+    "engine": HTTP | {"store", "cache", "server", "patches", "sglang", "torch"},
+    "patches": HTTP | {"cache", "server", "engine", "sglang", "torch"},
+    "launch": HTTP | {"engine"},
+    "harness": PRODUCT | {"engine", "launch", "sglang", "torch"},
     # Benchmarks run SGLang's own storage back ends as peers.
-    "bench": LOWER | {"engine", "launch", "sglang", "torch"},
-    "cli": LOWER | {"engine", "launch", "bench"},
+    "bench": PRODUCT | {"engine", "launch", "harness", "sglang", "torch"},
+    "cli": PRODUCT | {"engine", "launch", "harness", "bench"},
 }
-NEEDS_NO_ENGINE = "radixkv.core.keys"
 
 
 def folder_of(area):
@@ -57,8 +66,24 @@ def test_every_package_has_its_place_in_the_order():
 @pytest.mark.parametrize("area", MAY_IMPORT)
 def test_imports_point_one_way(area):
     barred = {*MAY_IMPORT, "sglang", "torch"} - MAY_IMPORT[area] - {area}
-    imports = [(file, name) for file, name in imported_by(area) if not name.startswith(NEEDS_NO_ENGINE)]
-    assert [f"{file}: {name}" for file, name in imports if area_of(name) in barred] == []
+    assert [f"{file}: {name}" for file, name in imported_by(area) if area_of(name) in barred] == []
+
+
+def test_no_two_files_import_each_other():
+    edges = set()
+    for area in MAY_IMPORT:
+        for file, name in imported_by(area):
+            importer = ".".join(file.with_suffix("").parts).replace("patches.", "radixkv_patches.")
+            edges |= {(importer, name), (importer, name.rpartition(".")[0])}
+    assert [(a, b) for a, b in sorted(edges) if a < b and (b, a) in edges] == []
+
+
+def test_any_is_rare():
+    sources = [file.read_text() for area in MAY_IMPORT for file in folder_of(area).rglob("*.py")]
+    uses = sum(
+        isinstance(n, ast.Name) and n.id == "Any" for text in sources for n in ast.walk(ast.parse(text))
+    )
+    assert 1000 * uses / sum(text.count("\n") for text in sources) < 8
 
 
 def test_every_library_that_we_import_is_declared():

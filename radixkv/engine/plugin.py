@@ -8,7 +8,6 @@ _CACHING = (
     "scheduler_queue",
     "resume_points",
     "weight_updates",
-    "billing_header",
     "media_identity",
     "prompt_warming",
 )

@@ -3,6 +3,7 @@
 import os
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -78,7 +79,7 @@ def test_each_local_tier_gives_the_cold_answer_and_a_restart_too(server):
     assert_sized_as_built(server)
     base = fresh_ids(1100)
     first = server.generate(base)
-    reference = seeded.reference_logprobs(server.settings["model"], base, first.tokens)
+    reference = seeded.reference_logprobs(Path(server.settings["model"]), base, first.tokens)
     assert first.logprobs == pytest.approx(reference, abs=1e-3)
     asked = []
     for tier, leave in [

@@ -1,1 +1,0 @@
-"""Target: none. The HTTP layer drops the billing line from a request's body."""
