@@ -282,6 +282,35 @@ def test_a_token_that_the_model_lacks_is_a_400(prod, ids):
     assert generate(prod, "Acme_EU", [5, seeded.VOCABULARY - 1]).status_code == 200
 
 
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"sampling_params": {"top_k": 2**31}}, "top_k"),
+        ({"sampling_params": {"n": 200_000}}, "n: must be from 1 to 1024"),
+        ({"sampling_params": {"min_new_tokens": 1, "stop_token_ids": [10**6]}}, "stop_token_ids"),
+        ({"return_logprob": True, "top_logprobs_num": 10**6}, "top_logprobs_num"),
+        ({"positional_embed_overrides": {"a": 1}}, "positional_embed_overrides"),
+        ({"input_ids": [[5], []]}, "empty"),
+        ({"lora_id": "x"}, None),
+        ({"custom_labels": {"a": "b"}}, None),
+        ({"sampling_params": {"max_new_tokens": 1, "stop_token_ids": [10**6]}}, None),
+    ],
+)
+def test_a_value_that_would_end_the_scheduler_is_refused_or_ignored(prod, fields, cause):
+    reply = generate(prod, "globex", [5, 6], **fields)
+    assert reply.status_code == (400 if cause else 200), reply.text
+    assert (cause or "meta_info") in reply.text
+    assert generate(prod, "Acme_EU", [5, 6]).status_code == 200
+
+
+@pytest.mark.parametrize("parameters", [{"top_k": 1.5}, {"ignore_eos": "perhaps"}, {"is_normalized": True}])
+def test_sampling_parameters_are_checked_on_a_route_where_sglang_checks_none(prod, parameters):
+    body = {"instances": [{"input_ids": [5, 6]}], "parameters": {"sampling_params": parameters}}
+    reply = prod.http.post("/vertex_generate", json=body, headers=bearer("globex"))
+    assert reply.status_code == 400
+    assert next(iter(parameters)) in reply.text
+
+
 def last_meta(lines):
     return json.loads([line for line in lines if line.startswith("data: {")][-1][5:])["meta_info"]
 

@@ -19,7 +19,7 @@ from sglang.srt.managers.tokenizer_manager import ServerStatus, TokenizerManager
 from radixkv.config.json_types import JsonObject
 from radixkv.core.request import RequestMeta
 from radixkv.engine import hints
-from radixkv.engine.http import media
+from radixkv.engine.http import media, validation
 from radixkv.server import context
 from radixkv.server.context import PromptState, RequestContext
 from radixkv.server.port import TokenizedPrompt
@@ -66,15 +66,17 @@ class Dispatcher:
     def __init__(self, server: ServerState, prompt_cache: PromptCache) -> None:
         self.server, self._prompt_cache = server, prompt_cache
         self._prod = server.settings.kv_cache.mode == "prod"
+        self._checks = server.observer is not None or bool(server.settings.tenants)
 
     async def generating(
         self, outputs: AsyncGenerator, manager: TokenizerManager, obj: GenerateReqInput
     ) -> AsyncIterator[object]:
         """Wraps one `generate_request`. Health checks and SGLang's warm-up pass through uncounted."""
         owner, warming_up = context.current.get(), manager.server_status == ServerStatus.Starting
-        if owner is not None and (owner.tenant is not None or self._prod):
+        if owner is not None and self._checks:
             model = manager.model_config
-            _check_token_ids(obj, getattr(model, "token_id_vocab_size", model.vocab_size))
+            validation.check_request(obj, getattr(model, "token_id_vocab_size", model.vocab_size))
+        if owner is not None and (owner.tenant is not None or self._prod):
             media.drop_client_hashes(obj)
         prefix = "" if owner is None else _confine(owner, obj)
         call = None if owner is None or (warming_up and owner.tenant is None) else _Call(owner, obj)
@@ -103,6 +105,8 @@ class Dispatcher:
 
     def _complete(self, request: TokenizedGenerateReqInput) -> None:
         server, owner, call = self.server, context.current.get(), _call.get()
+        if self._checks:
+            validation.check_tokenized(request)
         if server.settings.tenants:
             request.extra_key = (extra_key_for(owner.namespace, request.extra_key) or None) if owner else None
         meta = RequestMeta(request.rid, time.time())
@@ -182,14 +186,6 @@ def _confine(owner: RequestContext, obj: GenerateReqInput) -> str:
     prefix = request_id_prefix(owner.tenant)
     obj.rid = [f"{prefix}{rid}" for rid in obj.rid] if isinstance(obj.rid, list) else f"{prefix}{obj.rid}"
     return prefix
-
-
-def _check_token_ids(obj: GenerateReqInput, vocabulary: int) -> None:
-    """Raises ValueError for an id out of range. SGLang would pass it on, and that ends the server."""
-    ids = obj.input_ids or [0]
-    for prompt in ids if isinstance(ids[0], list) else [ids]:
-        if prompt and not 0 <= min(prompt) <= max(prompt) < vocabulary:
-            raise ValueError(f"token ids must be from 0 to {vocabulary - 1}")
 
 
 def _count(prompt: PromptState, rid: str, meta: JsonObject) -> None:
