@@ -86,7 +86,7 @@ class Observer:
             engine.layout,
             tp_size=engine.ranks,
             groups=engine.groups,
-            gpu_tokens=engine.gpu_tokens,
+            gpu_tokens=engine.gpu_tokens * engine.groups,
             prefill_tokens_per_s=_TYPICAL_TOKENS / seconds if seconds else None,
         )
 
