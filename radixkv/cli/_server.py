@@ -64,6 +64,3 @@ class ServerClient:
         if not isinstance(stats, dict) or "mode" not in stats:
             raise BadInput(f"{self}/radixkv/stats is not radixkv's JSON")
         return stats
-
-
-Server = ServerClient

@@ -8,7 +8,7 @@ import click
 from rich.console import Group, RenderableType
 from rich.live import Live
 
-from radixkv.cli._server import Server
+from radixkv.cli._server import ServerClient
 from radixkv.cli._stage import expecting_our_format, stats_at
 from radixkv.cli._terminal import BadInput, console, echo_json, plain, table
 from radixkv.config.json_types import JsonObject
@@ -30,7 +30,7 @@ def command(urls: tuple[str, ...], watch: bool, as_json: bool) -> None:
     """
     if watch and as_json:
         raise click.UsageError("--watch and --json do not go together")
-    servers = [Server(url) for url in urls or ["http://127.0.0.1:30000"]]
+    servers = [ServerClient(url) for url in urls or ["http://127.0.0.1:30000"]]
     stats = stats_at(servers)
     if as_json:
         echo_json(stats)
@@ -41,7 +41,7 @@ def command(urls: tuple[str, ...], watch: bool, as_json: bool) -> None:
         console().print(_view(stats))
 
 
-def _watch(servers: list[Server], stats: JsonObject) -> None:
+def _watch(servers: list[ServerClient], stats: JsonObject) -> None:
     screen = console()
     view = _view(stats)
     with Live(console=screen, auto_refresh=False) as live:
