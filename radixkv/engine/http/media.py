@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from sglang.srt.managers.io_struct import GenerateReqInput, TokenizedGenerateReqInput
-from sglang.srt.utils import ImageData
 
 from radixkv.core.keys import digest
 
@@ -15,7 +14,7 @@ def drop_client_hashes(obj: GenerateReqInput) -> None:
     """Removes every hash that a client gave for its media. A wrong one would reach another image's KV."""
     obj.mm_hashes = obj.mm_content_hashes = None
     for item in _items(obj):
-        if isinstance(item, ImageData):
+        if hasattr(item, "content_hash"):
             item.content_hash = None
         elif isinstance(item, dict):
             for name in _ITEM_HASHES:
