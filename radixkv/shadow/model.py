@@ -4,8 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-import numpy as np
-
 from radixkv.core.layout import KvLayout
 from radixkv.policy import BlockTree, History, Ids, Signals, Visit, WriteBudget
 from radixkv.shadow.points import WRITE_WAIT_S, PointWrite, ResumePoints, Turn
@@ -47,9 +45,9 @@ class CacheModel:
     `sustained` leaves out the disk's first fill, as after days of the same load.
 
     If `layout` has resume points, a prefix is usable only up to the last of them. A memory tier keeps as
-    many as `points` says, or else all whose KV it has. The disk keeps a point as further blocks, and takes
-    only the KV that leads to one. A request's own points wait `point_wait_s` before they are written, and
-    are skipped if the next turn has come by then.
+    many as `points` says, or else all whose KV it has. The disk keeps a point as further blocks, and
+    takes only the KV that leads to one. A request's own points wait `point_wait_s` before they are written,
+    and are skipped if the next turn has come by then.
     """
 
     def __init__(
@@ -79,7 +77,6 @@ class CacheModel:
         self._usage = {name: TierUsage() for name in capacities}
         self.layout = layout
         self._points: ResumePoints | None = None
-        self._admitted_blocks = 0  # what the budget granted towards points that it then refused
         if layout and layout.point_bytes:
             self._at_once, self._at_end = [name for name in self.trees if name != _DISK], []
             memory = {name: self.trees[name] for name in self._at_once}
@@ -101,11 +98,13 @@ class CacheModel:
         partial: bool = False,
         hold: bool = True,
         reusable_blocks: int | None = None,
+        prompt_tokens: int | None = None,
     ) -> Running:
         """Notes that a prompt has been computed, and puts it in every memory tier.
 
         `partial` says that its last block is not full. `reusable_blocks` is how many of the blocks were
-        looked up, if not all: an engine always computes a prompt's last token.
+        looked up, if not all: an engine always computes a prompt's last token. Given `prompt_tokens`, a
+        resume point is left before the last few, which the next turn's template may not repeat.
         """
         running = Running(self.history.begin(ids, now_s, partial=partial))
         hit = self.lookup(ids[:reusable_blocks]) if self._points else None
@@ -119,7 +118,7 @@ class CacheModel:
         if self._points and hit:
             whole = ids[: len(ids) - partial]
             matched = min(hit.blocks + hit.no_resume_point, len(whole))
-            running.turn = self._points.prefilled(whole, matched, hit.blocks, running.visit)
+            running.turn = self._points.prefilled(whole, matched, hit.blocks, running.visit, prompt_tokens)
             self.write_points(self.history.now_s)
         return running
 
@@ -180,29 +179,33 @@ class CacheModel:
             stop = len(ids)
             if name == _DISK:
                 stop = self.budget.admit(visit, self.trees[name].match(ids), stop, self.history.now_s)
-            self._insert(name, ids[:stop], visit)
+            self._account(name, self.trees[name].insert(ids[:stop], visit))
 
     def _write_point(self, points: ResumePoints, write: PointWrite) -> None:
-        """Writes a point with the KV that leads to it, or nothing: a part of it would be of no use."""
-        disk, path = self.trees[_DISK], np.concatenate([write.path, points.pieces(write.path)])
-        if len(path) > disk.capacity_blocks:
+        """Writes a point and the KV that leads to it, if the budget admits any of that KV.
+
+        A part of it would be of no use, so the rest is written too, and later offers repay it.
+        """
+        disk, path, pieces = self.trees[_DISK], write.path, points.pieces(write.path)
+        if len(path) + len(pieces) > disk.capacity_blocks:
             return
         visit = Visit(write.visit.number, write.visit.prompt_blocks)
-        *leading, (_, last_mark) = points.marks(write.path)
-        visit.spans, visit.fell_through = [*leading, (len(path), last_mark)], write.visit.fell_through
-        if missing := len(path) - disk.match(path):
-            start = len(path) - max(missing - self._admitted_blocks, 0)
-            self._admitted_blocks += self.budget.admit(visit, start, len(path), self.history.now_s) - start
-            if self._admitted_blocks < missing:
-                return
-            self._admitted_blocks -= missing
-            self._usage[_DISK].written_points += 1
+        visit.spans, visit.fell_through = points.marks(path), write.visit.fell_through
+        stored = disk.match(path)
+        admitted = self.budget.admit(visit, stored, len(path), self.history.now_s) - stored
+        if stored < len(path) and not admitted:
+            return
+        usage = self._usage[_DISK]
+        before = usage.written_blocks
+        self._account(_DISK, disk.insert(path, visit))
         points.written(write)
-        self._insert(_DISK, path, visit)
+        self._account(_DISK, disk.attach(int(path[-1]), pieces, visit.spans[-1][1]))
+        self.budget.charge(usage.written_blocks - before - admitted)
+        usage.written_points += usage.written_blocks > before
 
-    def _insert(self, name: str, ids: Ids, visit: Visit) -> None:
+    def _account(self, name: str, evicted: Ids) -> None:
+        """Counts what a tier has just gained and lost."""
         tree, usage = self.trees[name], self._usage[name]
-        evicted = tree.insert(ids, visit)
         usage.written_blocks += tree.used_blocks - usage.used_blocks + len(evicted)
         usage.evicted_blocks += len(evicted)
         usage.used_blocks = tree.used_blocks

@@ -95,6 +95,7 @@ class ResumePoints:
         wait_s: float,
     ) -> None:
         self._layout, self._history, self._wait_s = layout, history, wait_s
+        self._has_state = any(part.point_bytes and not part.window_tokens for part in layout.parts)
         self._pools = {
             tier: _Pool(history, tree, capacities.get(tier, math.inf)) for tier, tree in memory.items()
         }
@@ -112,7 +113,7 @@ class ResumePoints:
         found = set().union(*(turns.keys() & blocks for turns in self._tiers))
         return next((n for n in range(len(blocks), 0, -1) if blocks[n - 1] in found), 0) if found else 0
 
-    def prefilled(self, prompt: Ids, matched: int, resumed: int, visit: Visit) -> Turn:
+    def prefilled(self, prompt: Ids, matched: int, resumed: int, visit: Visit, tokens: int | None) -> Turn:
         """Leaves a prompt's points. It had `matched` blocks of KV, and went on after `resumed` of them."""
         fork, end = (self._layout.resumable_blocks(blocks) for blocks in (matched, len(prompt)))
         if 0 < resumed < end and (earlier := self._turn_at(int(prompt[resumed - 1]))):
@@ -124,7 +125,11 @@ class ResumePoints:
         if fork > resumed:
             self.leave(prompt[:fork], visit, Turn(followers=2))
         turn = Turn()
-        self.leave(prompt, visit, turn)
+        repeated = end if tokens is None else min(self._layout.prompt_end_blocks(tokens), end)
+        if self._has_state and fork < repeated < end:
+            self.leave(prompt[:repeated], visit, turn)
+        # The engine takes a second state at the very end. Two windows so close together would be one.
+        self.leave(prompt if self._has_state else prompt[:repeated], visit, turn)
         return turn
 
     def leave(self, ids: Ids, visit: Visit, turn: Turn) -> None:

@@ -80,7 +80,8 @@ def replay(requests: Iterable[TraceRequest], model: CacheModel) -> Result:
         no_point += hit.no_resume_point
         for name, blocks in hit.tiers.items():
             hits[name] += blocks
-        running = model.begin(ids, last_s, partial=request.partial, hold=len(hits) > 1)
+        tokens = None if request.partial else request.input_tokens
+        running = model.begin(ids, last_s, partial=request.partial, hold=len(hits) > 1, prompt_tokens=tokens)
         heapq.heappush(ending, (last_s + request.duration_s, number, request, running))
     for item in sorted(ending):
         _end(model, *item)

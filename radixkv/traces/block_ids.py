@@ -12,13 +12,7 @@ def _weights(block_tokens: int) -> np.ndarray:
     return chain(np.zeros(block_tokens, np.uint64)) | np.uint64(1)
 
 
-def block_ids(tokens: np.ndarray, block_tokens: int, namespace: int, lookahead_tokens: int = 0) -> np.ndarray:
-    """Ids of the full blocks. `namespace` is a 64-bit hash of whatever keeps equal tokens apart.
-
-    With `lookahead_tokens`, a block's id also covers that many tokens after it.
-    """
-    if lookahead_tokens:
-        namespace ^= int(chain(tokens[:lookahead_tokens].astype(np.uint64)).sum())
-        tokens = tokens[lookahead_tokens:]
+def block_ids(tokens: np.ndarray, block_tokens: int, namespace: int) -> np.ndarray:
+    """Ids of the full blocks. `namespace` is a 64-bit hash of whatever keeps equal tokens apart."""
     blocks = tokens[: len(tokens) // block_tokens * block_tokens].reshape(-1, block_tokens)
     return chain(blocks.astype(np.uint64) @ _weights(block_tokens) + np.uint64(namespace))

@@ -9,7 +9,7 @@ import orjson
 import xxhash
 
 from radixkv.config.json_types import JsonObject
-from radixkv.core.billing_line import drop_billing_line
+from radixkv.core.billing_line import drop_from_request
 from radixkv.policy import Signals
 from radixkv.traces.block_ids import block_ids
 from radixkv.traces.lines import TraceError
@@ -106,11 +106,8 @@ def request_ids(request: LoggedRequest, tokens: list[int], block_tokens: int) ->
 
 
 def without_billing_line(request: LoggedRequest) -> LoggedRequest:
-    """As prod does by default: some clients put a fresh nonce on top of every system prompt."""
-    if not request.messages or request.messages[0]["role"] != "system":
-        return request
-    first, *rest = request.messages
-    return replace(request, messages=[first | {"content": drop_billing_line(first["content"])}, *rest])
+    """The request as prod passes it on by default, without the line that holds a client's nonce."""
+    return replace(request, messages=drop_from_request({"messages": request.messages})["messages"])
 
 
 def to_trace_request(

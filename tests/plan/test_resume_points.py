@@ -13,7 +13,6 @@ from radixkv.policy import Signals
 from radixkv.shadow.model import CacheModel
 from radixkv.shadow.points import memory_bytes_per_token, point_pools
 from radixkv.shadow.simulator import simulate
-from radixkv.traces.block_ids import block_ids
 from radixkv.traces.request import TraceRequest, chain
 
 # A point can lie after every fourth block, and takes the room of 5 blocks.
@@ -51,6 +50,12 @@ def test_the_next_turn_resumes_at_the_outputs_end_or_else_at_the_prompts(new_mod
     assert serve(model, 0, ("p", 10), output=[("o", 7)]) == (0, 0)
     assert serve(model, 1, ("p", 10), ("o", 7), ("q", 4)) == (16, 1)
     assert serve(model, 2, ("p", 10), ("x", 9)) == (8, 2)
+
+
+def test_a_point_is_left_before_a_templates_last_tokens(new_model):
+    model = new_model()
+    serve(model, 0, ("p", 11), ("t", 1), prompt_tokens=12 * 16 + 2)
+    assert [model.lookup(path(("p", 11), (label, 1), ("q", 4))).blocks for label in "tx"] == [12, 8]
 
 
 def test_the_second_request_to_fork_hits(new_model):
@@ -110,13 +115,13 @@ def test_a_point_that_leaves_memory_with_its_kv_is_written_early(new_model):
     assert model.lookup(path(("a", 8))) == ({"gpu": 0, "nvme": 0}, 0)
 
 
-def test_a_tight_budget_writes_whole_points_and_no_more_than_it_allows(new_model):
+def test_a_tight_budget_pays_for_points_too(new_model):
     model = new_model({"gpu": 10, "nvme": 8640}, 1, sustained=True)  # a block every 10 s
     for number in range(100):
         serve(model, 30 * number, (chr(100 + number), 8))
     points, blocks = on_disk(model)
     assert blocks == 13 * points
-    assert 200 < blocks <= 300
+    assert 250 < blocks <= 300 + 13
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -149,14 +154,10 @@ def test_with_lookahead_a_block_needs_the_token_after_it():
     for tokens, blocks in ((64, 3), (65, 4)):
         requests = [TraceRequest(time_s, path(("p", 4)), tokens) for time_s in (0, 1)]
         assert simulate(requests, {"gpu": 100}, "lru", layout=layout).hit_blocks == {"gpu": blocks}
-        assert len(block_ids(np.arange(tokens), 16, 0, 1)) == blocks
-    for changed, shared in ((0, 0), (32, 1), (33, 2)):
-        other = np.where(np.arange(65) == changed, 999, np.arange(65))
-        assert (block_ids(other, 16, 0, 1) == block_ids(np.arange(65), 16, 0, 1)).sum() == shared
 
 
 def test_the_benchmark_charges_hicache_for_every_turns_point():
-    requests = [TraceRequest(10 * turn, path(("c", 4 * turn)), 64 * turn) for turn in range(1, 6)]
+    requests = [TraceRequest(10 * turn, path(("c", 4 * turn)), 64 * turn + 10) for turn in range(1, 6)]
     stock, ours = compare(requests, STATES, {"gpu": 100, "host-memory": 200, "nvme": 400})
     assert stock == (40 / 60, 20 * 1600 + 5 * 7000)
     assert ours == (40 / 60, 20 * 1600 + 7000)
