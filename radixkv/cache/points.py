@@ -27,9 +27,14 @@ def next_to_take(request: Request, done_blocks: int) -> int | None:
     return min((depth for depth in map(layout.resumable_blocks, depths) if depth > done_blocks), default=None)
 
 
-def is_landmark(index: MemoryIndex, node: Node, level: int) -> bool:
+def is_shared(index: MemoryIndex, node: Node, level: int) -> bool:
+    """Whether several conversations are expected to resume at the node's end: it is a fork, or is held."""
+    return len(node.children) > 1 or node.state.forks_below or index.held(node, level)[0] > 0
+
+
+def _is_landmark(index: MemoryIndex, node: Node, level: int) -> bool:
     """Whether requests are expected to resume at the node's end: a fork, a hold, or a request's end."""
-    return len(node.children) != 1 or node.state.ends_request or index.held(node, level)[0] > 0
+    return not node.children or node.state.ends_request or is_shared(index, node, level)
 
 
 class PointRanking:
@@ -63,7 +68,7 @@ class PointRanking:
     def _served(self, node: Node, level: int) -> Node | None:
         """The landmark at or below the node whose resume point depends on it, if there is one."""
         below_tokens = 0
-        while not is_landmark(self._index, node, level):
+        while not _is_landmark(self._index, node, level):
             (node,) = node.children.values()
             below_tokens += len(node.key)
             if below_tokens >= self._window_tokens if self._window_tokens else self._owns(node):
@@ -74,7 +79,7 @@ class PointRanking:
         """The tokens from the resume point above the node to the node's end."""
         tokens, above = len(node.key), node.parent
         while above is not None and above.parent is not None:
-            if self._owns(above) and (not self._window_tokens or is_landmark(self._index, above, 0)):
+            if self._owns(above) and (not self._window_tokens or _is_landmark(self._index, above, 0)):
                 break
             tokens, above = tokens + len(above.key), above.parent
         return tokens

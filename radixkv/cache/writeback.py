@@ -13,7 +13,7 @@ import numpy as np
 
 from radixkv.cache.base import HOST, NVME, Clock, HostMemory, Node, Slots, Tier, UsedPath, Written, path_to
 from radixkv.cache.memory import MemoryIndex
-from radixkv.cache.points import is_landmark
+from radixkv.cache.points import is_shared
 from radixkv.cache.quarantine import Quarantine
 from radixkv.cache.ranks import RankGroup
 from radixkv.policy import Policy, Visit
@@ -221,15 +221,15 @@ class Writeback:
     def _points_on(self, path: list[Node]) -> dict[int, bool]:
         """The resume points worth writing, each as a count of nodes, with whether it may wait.
 
-        They are the last point at or above each landmark. Only those at a request's end may wait.
+        They are the last point at or above each fork, hold and request's end. Only the last kind may wait.
         """
         points: dict[int, bool] = {}
         last = 0
         for count, node in enumerate(path, 1):
             if self._host.point_of(node) is not None:
                 last = count
-            if last and (node is path[-1] or is_landmark(self._index, node, NVME)):
-                shared = len(node.children) > 1 or self._index.held(node, NVME)[0] > 0
+            shared = is_shared(self._index, node, NVME)
+            if last and (shared or node.state.ends_request):
                 points[last] = points.get(last, True) and not shared
         return points
 

@@ -3,7 +3,7 @@
 import math
 from array import array
 from collections import OrderedDict
-from typing import TYPE_CHECKING
+from typing import Protocol
 from weakref import WeakSet
 
 import numpy as np
@@ -13,12 +13,15 @@ from radixkv.policy.marks import LEFT, NO_IDS, OUTPUT, PROMPT, SHARED, STRAY, Ma
 from radixkv.policy.paths import Ids, Path, require, to_path, walk
 from radixkv.policy.reuse import ReuseTable
 
-if TYPE_CHECKING:
-    from radixkv.policy.order import Policy
-
 EVICTIONS = ("lru", "lru-frequency")
 _TICK_S = 0.0005  # the least time between visits, so that equal stamps still have an order and an age
 _SAMPLE_EVERY = 16
+
+
+class MarkQueue(Protocol):
+    """A queue that is ordered by marks, such as a `Policy`."""
+
+    def requeue(self, mark: Mark, row: int, time_s: float) -> None: ...
 
 
 class Visit:
@@ -84,7 +87,7 @@ class History:
         self.now_s = 0.0
         self.table = ReuseTable()
         self.stray_row = self.table.row(Traits(STRAY))
-        self.policies: WeakSet[Policy] = WeakSet()
+        self.policies: WeakSet[MarkQueue] = WeakSet()
         self.visits = 0
         self._index: dict[int, Mark] = {}
         blocks = min(max(8 * capacity_blocks, self.LEAST_BLOCKS), self.MOST_BLOCKS)

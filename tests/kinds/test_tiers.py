@@ -152,7 +152,10 @@ def test_a_fork_is_cut_short_once_and_then_has_its_point(with_points, from_disk)
 
 def test_a_pin_hits_at_once_and_keeps_its_point_on_the_gpu_through_a_flood(with_points):
     server, prefix = with_points, fresh_ids(330)
-    server.http.put("/radixkv/pins/p", json={"input_ids": prefix, "tier": "gpu"}).raise_for_status()
+    server.http.put(
+        "/radixkv/pins/p", json={"input_ids": prefix, "tier": "gpu", "tenant": "a"}
+    ).raise_for_status()
+    server.http.headers["authorization"] = "Bearer key-a"
     for _ in range(45):
         server.generate(fresh_ids(70), 1)
     ids = prefix + fresh_ids(20)

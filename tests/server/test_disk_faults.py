@@ -8,8 +8,8 @@ import pytest
 
 from radixkv.harness import seeded
 from radixkv.launch import guard
-from tests.server.checks import eventually
 from tests.store.faults import ServerDisk
+from tests.waiting import eventually
 
 pytestmark = pytest.mark.server
 

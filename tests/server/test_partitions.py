@@ -6,7 +6,7 @@ import time
 import pytest
 
 from radixkv.harness import seeded
-from tests.server.checks import eventually
+from tests.waiting import eventually
 
 pytestmark = pytest.mark.server
 

@@ -5,7 +5,8 @@ import signal
 import pytest
 
 from radixkv.harness import remote_server, seeded
-from tests.server.checks import eventually, same_answer
+from tests.live import same_answer
+from tests.waiting import eventually
 
 pytestmark = [
     pytest.mark.server,

@@ -7,7 +7,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from radixkv.harness import seeded, warm
-from tests.server.checks import same_answer
+from tests.live import same_answer
 
 pytestmark = pytest.mark.server
 

@@ -24,7 +24,7 @@ from radixkv.cache.manager import CacheManager
 from radixkv.cache.memory import MemoryIndex
 from radixkv.cache.tiers.disk import DiskTier
 from radixkv.cache.tiers.remote import RemoteTier
-from radixkv.config import KvCache, runtime
+from radixkv.config import KvCache, roles, runtime
 from radixkv.core.keys import digest
 from radixkv.core.layout import KV, KvLayout, Part
 from radixkv.core.sizes import tier_writes_per_day
@@ -58,10 +58,17 @@ def use_index(params: Any, index: MemoryIndex) -> None:
     }
 
 
-def draft_runners(scheduler: Any) -> list[Any]:
+def _draft_runners(scheduler: Any) -> list[Any]:
     """The runners of the draft models. NGRAM has none."""
     runners = getattr(scheduler.draft_worker, "_draft_model_runners", None)
     return list(runners()) if runners else []
+
+
+def draft_pools(scheduler: Any) -> list[pools.Pool]:
+    """The KV pools that the draft models have to themselves."""
+    target = scheduler.tp_worker.model_runner.token_to_kv_pool
+    found = dict.fromkeys(runner.token_to_kv_pool for runner in _draft_runners(scheduler))
+    return [pool for pool in found if pool is not None and pool is not target]
 
 
 class Assembly:
@@ -73,6 +80,7 @@ class Assembly:
         self.settings = _with_page_size(runtime.settings().kv_cache, params.page_size)
         self.notices: list[str] = []
         self._host_tokens = 0
+        self._copied_drafts: int | None = None  # how many draft models have their KV copied to host memory
         if len(set(self.place.world.all_gather(runtime.shared_digest()))) > 1:
             raise runtime.refusal(
                 "the nodes' settings differ; give each the same kv-cache and tenants sections, "
@@ -86,6 +94,7 @@ class Assembly:
     @contextmanager
     def sizing_host_pools(self, drafts: Sequence[pools.Pool], has_host_pools: bool) -> Iterator[None]:
         gpu = self.measure(drafts)
+        self._copied_drafts = len(drafts) if has_host_pools else None
         if has_host_pools:
             self._host_tokens = host_sizing.host_tokens(self.settings, gpu, self.place)
         with host_sizing.allocating(self._host_tokens, gpu) if has_host_pools else nullcontext():
@@ -94,7 +103,7 @@ class Assembly:
     def build_tree(self, ctx: Any) -> TieredCache:
         if found := overrides.problems(TieredCache, PolicyTree, *_COMPONENTS):
             raise runtime.refusal(f"radixkv cannot attach to this SGLang: {'; '.join(found)}")
-        if kind := _unsupported_kind(ctx):
+        if kind := unsupported_kind(ctx, roles.role(runtime.settings())):
             raise runtime.refusal(f"mode: prod cannot cache {kind} safely; use mode: stock")
         settings, gpu = self.settings, self.gpu
         largest_tokens = max(sizes.planned_tokens(settings, gpu, self._host_tokens).values())
@@ -112,7 +121,13 @@ class Assembly:
         cache: TieredCache = scheduler.tree_cache
         settings, ranks, index = self.settings, self.place.ranks, cache.tree_core.index
         host = self._host_pools(scheduler) if set(_STORES) & set(settings.tiers) else None
-        self.measure([runner.token_to_kv_pool for runner in draft_runners(scheduler)])
+        drafts = draft_pools(scheduler)
+        if self._copied_drafts is not None and 0 < self._copied_drafts < len(drafts):
+            raise runtime.refusal(
+                "SGLang copies the KV of only one of this model's draft layers to host memory; "
+                "set kv-cache.tiers to [gpu], or turn speculation off"
+            )
+        self.measure(drafts)
         if host is not None:
             self.gpu = self.gpu._replace(layout=_stored_layout(self.gpu.layout, host, ranks.count))
         self._tell_tree(cache.tree_core)
@@ -151,7 +166,7 @@ class Assembly:
         """It is the same on every rank, so that all ranks' policies see the same blocks."""
         flags, worker = get_context().resolved_server_args_dict(), scheduler.tp_worker
         shard = identity.model(worker.model_runner, flags, getattr(worker, "tokenizer", None))
-        if drafts := [identity.draft(runner, flags) for runner in draft_runners(scheduler)]:
+        if drafts := [identity.draft(runner, flags) for runner in _draft_runners(scheduler)]:
             shard = digest(shard, *drafts)
         return digest(*self.place.world.all_gather(shard), *filter(None, [self.settings.secret]))
 
@@ -233,12 +248,20 @@ def _with_page_size(settings: KvCache, page_tokens: int) -> KvCache:
         raise runtime.refusal(str(error)) from error
 
 
-def _unsupported_kind(ctx: Any) -> str | None:
+def unsupported_kind(ctx: Any, role: str | None) -> str | None:
     kinds = {
         "embedding and reward models": not ctx.model_config.is_generation,
         "models for which SGLang turns its prefix cache off": ctx.disable_radix_cache,
         "models whose every layer has a sliding window": ctx.is_hybrid_swa and ctx.full_tokens_per_layer == 0,
     }
+    if role:
+        apart = "with prefill and decode apart"
+        kinds |= {
+            f"sliding-window models {apart}": ctx.is_hybrid_swa,
+            f"hybrid state models {apart}": ctx.is_hybrid_ssm,
+            f"sparse-attention models {apart}": ctx.is_dsa,
+            f"models that take images, audio or video {apart}": ctx.model_config.is_multimodal,
+        }
     return next((kind for kind, applies in kinds.items() if applies), None)
 
 

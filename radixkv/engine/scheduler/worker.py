@@ -30,7 +30,7 @@ class Worker:
             self.manager = assembly.build_manager(scheduler)
             gpu, capacities = assembly.gpu, self.manager.capacities
         else:
-            gpu = assembly.measure([runner.token_to_kv_pool for runner in factory.draft_runners(scheduler)])
+            gpu = assembly.measure(factory.draft_pools(scheduler))
             modelled = sizes.as_configured(self._settings, gpu)
             capacities = sizes.planned_tokens(
                 self._settings, modelled, sizes.host_pool_tokens(self._settings, modelled)
