@@ -3,11 +3,15 @@ import random
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.plan.sizes import assert_sized_as_built
+
 pytestmark = pytest.mark.server
 
 
 def test_a_shadow_server_feeds_metrics_simulate_and_plan(serve, cli, tmp_path):
-    server = serve({"mode": "shadow", "trace": str(tmp_path / "trace.jsonl")})
+    logging = {"log-requests": True, "log-requests-format": "json", "log-requests-level": 3}
+    server = serve({"mode": "shadow", "trace": str(tmp_path / "trace.jsonl")}, sglang=logging)
+    assert_sized_as_built(server)
     pick = random.Random(0)
     documents = [[pick.randrange(10, 1000) for _ in range(640)] for _ in range(8)]  # 2.5 GPU pools
     for _ in range(3):
@@ -29,3 +33,8 @@ def test_a_shadow_server_feeds_metrics_simulate_and_plan(serve, cli, tmp_path):
     sizes = ("--capacity-blocks", 128, "--host-memory-blocks", 256, "--nvme-blocks", 1024)
     replayed = cli("simulate", tmp_path / "trace.jsonl", *sizes, "--json")
     assert replayed["hit_blocks"] * 16 == stats["matched_tokens"]
+    from_log = cli("simulate", server.log_path, *sizes, "--json")
+    assert from_log["hit_blocks"] == replayed["hit_blocks"]
+    from_file = cli("plan", tmp_path / "trace.jsonl", "--json")
+    assert (from_file["config"], from_file["today_hit_rate"]) == (plan["config"], plan["today_hit_rate"])
+    assert from_file["assumptions"]["prefill_tokens_per_s"] != 15_000
