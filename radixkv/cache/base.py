@@ -69,9 +69,7 @@ class NodeState:
     expires_s: float = 0.0  # 0 for never
     storable: bool = False  # a request that may reach a disk has used it
     ends_request: bool = False  # a prompt or an answer ends here, and no later turn has gone on from it
-    forks_below: bool = (
-        False  # a request left cached KV here, although the other branch may be only in a tier
-    )
+    forks_below: bool = False  # a request left cached KV here; the other branch may be only on disk
     gpu_children: int = 0
     counted: bool = False  # its parent's `gpu_children` includes it
     accounted: tuple[int, int, int] = (0, 0, 0)  # its tenant, and the blocks charged on the GPU and the host

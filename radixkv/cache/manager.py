@@ -338,11 +338,19 @@ class CacheManager:
         prompt has gone past."""
         layout, tree, prompt_tokens = self.layout, self.index.tree, len(request.origin_input_ids)
         fork = layout.resumable_blocks(request.radixkv.fork_blocks)
-        if request.cached_tokens // layout.block_tokens < fork == sum(len(n.state.keys) for n in
-        path_to(last)):     last.state.forks_below = True if tokens < prompt_tokens:     return start, wanted,
-        prompt_end = 0, layout.prompt_end_blocks(prompt_tokens), last for node in path_to(last):     end =
-        start + len(node.key) // layout.block_tokens     node.state.ends_request &= end >= wanted     if start
-        < wanted <= end:         prompt_end = node if end == wanted else tree.split(node, wanted - start)
-        start = end if tree.point_level(prompt_end) is not None:     prompt_end.state.ends_request = True if
-        not prompt_end.state.ends_request or start > layout.blocks_in(prompt_tokens):
-        last.state.ends_request = True
+        path = path_to(last)
+        if request.cached_tokens // layout.block_tokens < fork == sum(len(node.state.keys) for node in path):
+            last.state.forks_below = True
+        if tokens < prompt_tokens:
+            return
+        start, wanted, prompt_end = 0, layout.prompt_end_blocks(prompt_tokens), last
+        for node in path:
+            end = start + len(node.key) // layout.block_tokens
+            node.state.ends_request &= end >= wanted
+            if start < wanted <= end:
+                prompt_end = node if end == wanted else tree.split(node, wanted - start)
+            start = end
+        if tree.point_level(prompt_end) is not None:
+            prompt_end.state.ends_request = True
+        if not prompt_end.state.ends_request or start > layout.blocks_in(prompt_tokens):
+            last.state.ends_request = True

@@ -109,7 +109,11 @@ class DiskTier(MeasuredTier):
         if stop < end and self.store.writable:
             stop = end if visit is None else max(stop, held_blocks)
             if visit is not None and stop < end:
-                stop = self._budget.admit(visit, stop, end, now_s)
+                admitted = self._budget.admit(visit, stop, end, now_s)
+                if self._has_points and admitted > stop:  # KV is of no use unless it reaches its resume point
+                    self._budget.charge(end - admitted)
+                    admitted = end
+                stop = admitted
         if not stop:
             return Written()
         if self._evict(order.insert(ids[:stop], visit, tenant)):
