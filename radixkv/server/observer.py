@@ -109,8 +109,10 @@ class Observer:
             prompt.ids, prompt.miss_reason = np.frombuffer(event.ids, np.uint64), event.miss_reason
         matched = prompt.matched_tokens // layout.block_tokens
         # The last token is always computed.
-        most, allowed = map(layout.blocks_in, (prompt.tokens - 1, event.reusable_tokens))
-        if matched and matched >= layout.resumable_blocks(most):
+        most, allowed = layout.blocks_in(prompt.tokens - 1), layout.blocks_in(event.reusable_tokens)
+        # A model with resume points leaves its last one a little before the prompt's end.
+        deepest = layout.prompt_end_blocks(prompt.tokens) if layout.point_bytes else most
+        if matched and matched >= deepest:
             prompt.miss_reason = None
         elif event.declined or (
             event.reusable_tokens < prompt.tokens - 1 and matched >= layout.resumable_blocks(allowed)

@@ -87,7 +87,10 @@ class Shadow:
         played = self._played[prompt]
         if played.running is None:
             played.running = played.model.begin(
-                prompt.ids, prompt.request.time_s, reusable_blocks=played.reusable_blocks
+                prompt.ids,
+                prompt.request.time_s,
+                reusable_blocks=played.reusable_blocks,
+                prompt_tokens=len(played.tokens),
             )
             if played.placed is not None:
                 played.placed.still_queued(0)

@@ -90,7 +90,9 @@ class ShadowedRequest:
         self._reason = model.history.explain(self._ids, hit.blocks) if hit.blocks < reusable else None
         if hit.no_resume_point:
             self._reason = "no_resume_point"
-        self._running = model.begin(self._ids, time.time(), reusable_blocks=reusable)
+        self._running = model.begin(
+            self._ids, time.time(), reusable_blocks=reusable, prompt_tokens=prompt.tokens
+        )
         self._cached_tokens, self._tail = 0, b""
 
     def seen(self, piece: bytes) -> None:

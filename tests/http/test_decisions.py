@@ -62,6 +62,11 @@ def test_under_lookahead_a_fork_at_a_blocks_edge_loses_that_block(start, layout,
     assert play(schedulers, [*range(256), *range(1000, 1100)]).matched_tokens == matched
 
 
+def test_a_hit_at_the_last_point_that_a_prompt_can_leave_is_no_miss(start):
+    decision = play(start(layout=STATE), range(580), cached_tokens=(512, 0, 0), miss_reason="no_resume_point")
+    assert decision.miss_reason is None
+
+
 def test_prod_logs_the_schedulers_reason(start):
     decision = play(start(layout=STATE), range(600), cached_tokens=(64, 0, 0), miss_reason="no_resume_point")
     assert (decision.matched_tokens, decision.miss_reason) == (64, "no_resume_point")
