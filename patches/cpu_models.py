@@ -17,10 +17,12 @@ from sglang.srt.environ import envs
 from sglang.srt.plugins.hook_registry import HookRegistry
 from sglang.srt.server_args import ServerArgs
 
+from radixkv.config import runtime
 from radixkv.engine.cpu.architectures import ARCHITECTURES, Architecture
 
 logger = logging.getLogger(__name__)
 
+INDEX_WIDTH = 128
 MIN_STATES = 32
 TOKENS_PER_STATE = 128
 
@@ -35,6 +37,10 @@ def adjust_to_model(server_args: ServerArgs, stock: Callable[[ServerArgs], None]
     if not (architecture := ARCHITECTURES.get(name)):
         return stock(server_args)
     _load(name, architecture)
+    if (width := getattr(model.hf_text_config, "index_head_dim", INDEX_WIDTH)) != INDEX_WIDTH:
+        raise runtime.refusal(
+            f"the model's index_head_dim is {width}, and SGLang's pool takes only {INDEX_WIDTH}"
+        )
     if not flags.skip_tokenizer_init and _lacks(flags.tokenizer_path, "token*", "vocab*", "*.model"):
         logger.warning("radixkv: the model has no tokenizer, so it takes only token ids")
         declare(skip_tokenizer_init=True)

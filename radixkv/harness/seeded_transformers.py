@@ -39,7 +39,7 @@ def _distribution(name: str, weight: torch.Tensor) -> tuple[float, float]:
         return -7, 0.3
     if name.endswith("dt_bias"):
         return 0, 0.3
-    if "norm" in name and name.endswith("weight"):
+    if name.endswith("scale") or ("norm" in name and name.endswith("weight")):
         return round(weight.mean().item()), 0.08  # some models add one to it, and start from zero
     return 0, 0.3 if "conv1d" in name else 0.08
 

@@ -6,6 +6,7 @@ import pytest
 
 from radixkv.harness import seeded, seeded_transformers
 from radixkv.harness.seeded_shapes import SHAPES
+from radixkv.harness.server import ServerError
 
 pytestmark = pytest.mark.server
 
@@ -118,3 +119,8 @@ def test_a_checkpoint_as_transformers_saves_it_runs_on_two_ranks(serve, tmp_path
     server = serve(STOCK, sglang=HICACHE | {"tp-size": 2}, model=tmp_path)
     assert_equals_transformers(tmp_path, PROMPT, server.generate(PROMPT))
     assert_equals_transformers(tmp_path, PROMPT, ask_from_host(server, PROMPT))
+
+
+def test_an_indexer_of_another_width_is_refused_by_name(serve):
+    with pytest.raises(ServerError, match="index_head_dim is 64, and SGLang's pool takes only 128"):
+        serve(STOCK, sglang={"json-model-override-args": {"index_head_dim": 64}}, model="sparse")
