@@ -42,13 +42,18 @@ def sglang_context() -> Any:
 
 class Rig:
     def __init__(
-        self, core: str, pool_blocks: int, eviction: str = "lru-frequency", rules: TenantRules = NONE
+        self,
+        core: str,
+        pool_blocks: int,
+        eviction: str = "lru-frequency",
+        rules: TenantRules = NONE,
+        kv_pool: object = None,
     ) -> None:
         self.allocator = PagedTokenToKVPoolAllocator(
-            pool_blocks * BLOCK_TOKENS, BLOCK_TOKENS, torch.float16, "cpu", None, False
+            pool_blocks * BLOCK_TOKENS, BLOCK_TOKENS, torch.float16, "cpu", kv_pool, False
         )
         self._rows = ReqToTokenPool(1, _LONGEST_PROMPT, "cpu", False)
-        params = CacheInitParams(False, self._rows, self.allocator, BLOCK_TOKENS)
+        params = self.params = CacheInitParams(False, self._rows, self.allocator, BLOCK_TOKENS)
         if hasattr(params, "tree_slots"):  # SGLang 1.0
             from sglang.srt.mem_cache.kv.plan import TREE_TOKEN, TreeSlot
 

@@ -1,10 +1,14 @@
 """Where the adapter meets SGLang: overrides, the host pool's size, weight updates and paired loads."""
 
+import subprocess
+import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from typing_extensions import override
 
+from radixkv.engine.cuda import has_gpu
 from radixkv.engine.scheduler import overrides
 
 
@@ -63,3 +67,26 @@ def test_the_host_pool_needs_no_reserve_beyond_its_size(host_tokens):
 def test_a_host_pool_that_cannot_work_is_refused_by_our_own_key(host_tokens, free_gib, size):
     with pytest.raises(RuntimeError, match=r"^kv-cache\.host-memory\.size"):
         host_tokens(free_gib, size)
+
+
+def test_a_command_that_raises_is_answered_with_the_error(monkeypatch):
+    from radixkv.cache.ranks import RankGroup
+    from radixkv.core import commands
+    from radixkv.core.guard import Guard
+    from radixkv.engine.scheduler.worker import Worker
+
+    sent, worker = [], Worker.__new__(Worker)
+    worker.manager, worker._guard = SimpleNamespace(settle=lambda _: 1 / 0), Guard("test")
+    worker._place, worker._sender = SimpleNamespace(ranks=RankGroup()), SimpleNamespace(send=sent.append)
+    worker._reporter = SimpleNamespace(send_changes=lambda: None)
+    worker.run_command(commands.encode(commands.Check()), 7)
+    assert sent[0].results == [
+        {"error": "the scheduler failed with ZeroDivisionError; see its log", "status": 500}
+    ]
+
+
+@pytest.mark.skipif(has_gpu(), reason="it needs the CPU's copies, which always end late")
+def test_a_lone_prefill_waits_for_the_pages_that_a_paired_request_is_loading(tmp_path):
+    script = Path(__file__).with_name("paired_load.py")
+    output = subprocess.check_output([sys.executable, script], cwd=tmp_path, text=True)
+    assert output.splitlines()[-2:] == ["without the patch [-9.0]", "with the patch [1.0]"]

@@ -42,3 +42,20 @@ def test_each_other_kind_is_named(change, role, named):
     ctx = SimpleNamespace(**plain | {"is_generation": True, "full_tokens_per_layer": 64} | change)
     ctx.model_config = ctx
     assert unsupported_kind(ctx, role) == named
+
+
+@pytest.mark.server
+def test_a_block_size_that_the_model_overrides_is_refused_by_its_value(serve):
+    with pytest.raises(ServerError) as refusal:
+        serve({"block-size": 16}, model="sparse")
+    assert "block-size" in (last_line := str(refusal.value).splitlines()[-1])
+    assert "64" in last_line
+
+
+@pytest.mark.server
+def test_a_store_folder_that_cannot_be_written_costs_only_its_tier(serve):
+    server = serve({"nvme": {"path": "/proc/radixkv"}})
+    assert server.stats()["tiers"]["nvme"]["state"] == "bypassed"
+    assert "the nvme tier is off" in server.log()
+    prompt = list(range(100, 200))
+    assert [server.generate(prompt).cached_tokens for _ in range(2)] == [0, 96]

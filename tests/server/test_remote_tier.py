@@ -123,6 +123,18 @@ def test_a_server_that_hangs_and_then_dies_costs_hits_until_it_is_back(replicas,
     eventually(lambda: second.evict("host-memory") or ask(second)[1]["tiers"] == {"remote": 512})
 
 
+def test_a_flush_that_a_frozen_server_has_missed_is_carried_out_after_a_restart(replicas, remote):
+    _, second = replicas
+    ask(second)
+    eventually(lambda: len(remote.names()) == 32)
+    remote.signal(signal.SIGSTOP)
+    second.flush()
+    second.kill()
+    remote.signal(signal.SIGCONT)
+    second.start()
+    assert ask(second)[0].cached_tokens == 0
+
+
 def test_under_share_replica_a_replica_reuses_only_its_own_blocks(replicas):
     first, second = replicas
     second.restart({"kv-cache": {"share": "replica"}})

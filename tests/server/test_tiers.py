@@ -182,7 +182,47 @@ def test_controls_need_the_admin_key_and_bad_input_is_named(server):
     assert (refused.status_code, "token ids must be" in refused.text) == (400, True)
 
 
+def test_clearing_the_stores_leaves_memory_and_pins_alone(server):
+    server.http.put("/radixkv/pins/p", json={"input_ids": PREFIX[:256], "tier": "gpu"}).raise_for_status()
+    server.check()
+    assert server.stats()["tiers"]["nvme"]["used_tokens"] == 256
+    server.post("/hicache/storage-backend/clear")
+    assert server.stats()["tiers"]["nvme"]["used_tokens"] == 0
+    for _ in range(3):
+        other = seeded.prompt(next(_seeds), 1027)
+        for _ in range(3):
+            server.generate(other, 1)
+    assert ask(server)[1]["tiers"] == {"gpu": 256}
+    server.http.delete("/radixkv/pins/p").raise_for_status()
+
+
+def test_sleep_empties_memory_and_leaves_the_disk(server):
+    cold = server.generate(PREFIX)
+    for route in ("/release_memory_occupation", "/resume_memory_occupation"):
+        server.post(route, {"tags": ["kv_cache"]})
+    reply, decision = ask(server)
+    assert decision["tiers"] == {"nvme": 1024}
+    assert same_answer(reply, cold)
+
+
+def test_an_update_that_writes_the_weights_from_outside_ends_all_hits(server):
+    for route in ("/begin_weight_update", "/end_weight_update"):
+        server.generate(PREFIX)
+        assert server.generate(PREFIX).cached_tokens == 1024
+        server.post(route, {})
+        assert server.generate(PREFIX).cached_tokens == 0
+
+
+def test_the_checker_is_content_while_requests_load_from_host_memory(server):
+    prompts = [seeded.prompt(next(_seeds), 900) for _ in range(4)]
+    with ThreadPoolExecutor(2) as pool:
+        replies = [pool.submit(server.generate, ids, 1) for ids in prompts * 5]
+        while not replies[-1].done():
+            assert server.check().get("problem") is None
+
+
 def test_blocks_outlive_a_restart_but_not_their_weights(server):
+    server.restart()  # with the identity that the weights give it, whatever earlier tests have updated
     server.post("/radixkv/tiers/nvme", {"enabled": False})
     cold = server.generate(PREFIX)
     server.evict("gpu")
