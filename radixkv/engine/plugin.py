@@ -27,6 +27,7 @@ def register() -> None:
     mode = settings.kv_cache.mode
     cpu.install()
     if not cuda.has_gpu():
+        radixkv_patches.apply("cpu_synchronize")
         flags = runtime.flags()
         if flags.get("speculative-algorithm"):
             radixkv_patches.apply("cpu_speculation")
