@@ -4,7 +4,7 @@ import pytest
 
 from radixkv.harness import media
 from radixkv.harness.walk import overwriting, served_by, walk
-from tests.live import assert_at_rest, openai_client, same_answer
+from tests.live import anthropic_client, assert_at_rest, openai_client, same_answer
 
 pytestmark = pytest.mark.server
 
@@ -69,3 +69,15 @@ def test_a_conversation_keeps_its_first_image_when_a_second_is_added(server):
     server.evict("host-memory")
     second = usage(turn(6), {"role": "assistant", "content": "Noise."}, turn(7))
     assert second.prompt_tokens_details.cached_tokens == first.prompt_tokens // 16 * 16 > 100
+
+
+def test_a_breakpoint_after_an_image_is_read_only_up_to_the_image(server):
+    def usage(seed):
+        source = {"type": "base64", "media_type": "image/png", "data": media.noise(seed).partition(",")[2]}
+        question = {"type": "text", "text": "What is this? " * 10, "cache_control": {"type": "ephemeral"}}
+        turn = {"role": "user", "content": [{"type": "image", "source": source}, question]}
+        messages = anthropic_client(server).messages
+        return messages.create(model="default", system="s" * 128, messages=[turn], max_tokens=1).usage
+
+    first, other = usage(8), usage(9)
+    assert other.cache_read_input_tokens == first.cache_creation_input_tokens == 128 + 16
