@@ -11,7 +11,7 @@ from radixkv.engine.cuda import has_gpu
 from radixkv.harness import options
 from radixkv.harness.server import Server, merged
 from radixkv.harness.walk import (
-    TAIL_TOKENS,
+    LONG_TAIL_TOKENS,
     logprob_gap,
     plain_prompt,
     reusable_tokens,
@@ -46,7 +46,7 @@ def _particulars(server: Server, tokens: int) -> Iterator[str]:
 def command(model: str, flags: JsonObject, scratch: Path | None) -> None:
     """Start a server, walk a prefix through every tier, and print what was measured."""
     settings = merged(options.model_settings(model, flags), tier_settings(2 * _PREFIX_TOKENS))
-    prompt = plain_prompt(0, _PREFIX_TOKENS + TAIL_TOKENS)
+    prompt = plain_prompt(0, _PREFIX_TOKENS + LONG_TAIL_TOKENS)
     click.echo(f"Starting a server on the {'GPU' if has_gpu() else 'CPU'}...")
     with options.scratch_folder(scratch, "demo") as folder, Server(settings, folder) as server:
         # A first pass pays for compiling kernels and touching memory, which is no tier's cost.

@@ -10,8 +10,8 @@ from radixkv.config.json_types import JsonObject
 from radixkv.harness.server import Generation, Server, ServerError, merged
 from radixkv.harness.walk import (
     COLD,
+    LONG_TAIL_TOKENS,
     RESTART,
-    TAIL_TOKENS,
     logprob_gap,
     overwriting,
     plain_prompt,
@@ -63,7 +63,7 @@ class _Examiner:
         whole = False
         for prompt, reply in answers:
             served = served_by(self._server, reply)
-            whole |= served == {tier: prompt.reusable_tokens}
+            whole |= served.get(tier or "", 0) >= prompt.reusable_tokens
             for source, tokens in served.items():
                 check.served_tokens[source] = check.served_tokens.get(source, 0) + tokens
             check.same_tokens += reply.tokens == prompt.reference.tokens
@@ -130,7 +130,7 @@ def run(
 ) -> Iterator[Verdict]:
     """Starts servers in `folder`, one at a time. `on_start` sees the one with the cache."""
     lengths = [prefix_tokens] + [prefix_tokens // 2] * _SHORT_PROMPTS
-    all_ids = [plain_prompt(seed, length + TAIL_TOKENS) for seed, length in enumerate(lengths)]
+    all_ids = [plain_prompt(seed, length + LONG_TAIL_TOKENS) for seed, length in enumerate(lengths)]
     # The GPU pool cannot hold all of the prompts, so a mix of them keeps it restoring.
     settings = merged(settings, tier_settings(5 * prefix_tokens // 2, tiers))
     # On a GPU, `gpu.size` applies only in prod, and SGLang would otherwise take all of its memory.

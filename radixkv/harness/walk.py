@@ -14,6 +14,8 @@ TIERS = ("gpu", "host-memory", "nvme")
 COLD, RESTART = "recomputed", "nvme, restarted"
 # SGLang always computes a prompt's last token, so a prefix needs a tail to be reused whole.
 TAIL_TOKENS = 3
+# A stored resume point lies before a prompt's last few tokens, which a chat template may not repeat.
+LONG_TAIL_TOKENS = 12
 
 _stranger_seeds = count(1_000_000)
 
@@ -95,14 +97,16 @@ def walk(
 
 
 def reusable_tokens(server: Server, prompt_tokens: int) -> int:
-    """How much of a prompt a prod server should reuse when the same prompt comes again.
+    """How much of a prompt a prod server should reuse at least, from any tier, when it comes again.
 
     That is whole blocks, short of the last token and of any that a draft looks ahead to. With windows or
-    states it ends at the last depth where the engine can take a resume point.
+    states it ends at the resume point that is kept for the prompt's next turn.
     """
     engine = server.stats()["engine"]
     layout = KvLayout(engine["block_size"], (), engine["point_grid_tokens"], engine["lookahead_tokens"])
-    return layout.resumable_blocks(layout.blocks_in(prompt_tokens - 1)) * layout.block_tokens
+    has_points = engine["point_bytes"] > 0
+    blocks = layout.prompt_end_blocks(prompt_tokens) if has_points else layout.blocks_in(prompt_tokens - 1)
+    return blocks * layout.block_tokens
 
 
 def served_by(server: Server, reply: Generation) -> dict[str, int]:

@@ -1,4 +1,4 @@
-"""`radixkv selftest`, `demo` and `bench ttft`, run as a user runs them."""
+"""`radixkv selftest`, `demo`, `bench ttft` and `bench gpu`, run as a user runs them."""
 
 import json
 import os
@@ -30,6 +30,10 @@ def radixkv(*arguments, cwd, **env):
     return subprocess.run(command, cwd=cwd, env=os.environ | env, capture_output=True, text=True, timeout=900)
 
 
+def with_hook(folder):
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}
+
+
 def write_config(folder, cache):
     settings = seeded.settings() | {"kv-cache": cache}
     (folder / "config.yaml").write_text(yaml.safe_dump(settings))
@@ -57,15 +61,31 @@ def test_the_self_test_fails_when_a_copy_loses_a_page(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(FAULTY_COPIES)
     write_config(tmp_path, {"tiers": ["gpu", "host-memory"]})
 
-    result = radixkv(
-        "selftest", "config.yaml", "--prefix-tokens", 256, cwd=tmp_path, PYTHONPATH=str(tmp_path)
-    )
+    result = radixkv("selftest", "config.yaml", "--prefix-tokens", 256, cwd=tmp_path, **with_hook(tmp_path))
 
     assert result.returncode == 1, result.stderr
     verdicts = dict(line.split(": ", 1) for line in result.stderr.splitlines() if ": " in line)
     assert verdicts["gpu"] == "ok"
     assert "not the bytes stored" in verdicts["host-memory"]
     assert "logprobs differ" in verdicts["host-memory"]
+
+
+def test_the_gpu_days_walk_fails_when_a_copy_loses_a_page(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(FAULTY_COPIES)
+
+    result = radixkv("bench", "gpu", "--rehearse", "--only", "walk-8b", cwd=tmp_path, **with_hook(tmp_path))
+
+    assert result.returncode == 1, result.stderr
+    [case] = json.loads((tmp_path / "radixkv-gpu.json").read_text())["cases"]
+    assert "host-memory: logprobs differ from the GPU hit's" in case["cause"].splitlines()
+
+
+def test_the_self_test_passes_on_a_seeded_model_with_states(tmp_path):
+    result = radixkv("selftest", "seeded:state", "--scratch", tmp_path, "--json", cwd=tmp_path)
+
+    assert result.returncode == 0, result.stderr
+    checks = {check["name"]: check for check in json.loads(result.stdout)["checks"]}
+    assert [checks[tier]["served_tokens"] for tier in TIERS] == [{tier: 512} for tier in TIERS]
 
 
 def test_the_demo_reuses_the_prefix_from_every_tier(tmp_path):

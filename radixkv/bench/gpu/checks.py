@@ -11,7 +11,7 @@ from radixkv.engine.cuda import has_gpu
 from radixkv.harness import media, selftest
 from radixkv.harness.server import Generation, Server, merged
 from radixkv.harness.walk import (
-    TAIL_TOKENS,
+    LONG_TAIL_TOKENS,
     TIERS,
     logprob_gap,
     overwriting,
@@ -100,7 +100,7 @@ def tier_walk(
     Each hit puts the same bytes through the same kernels, so in any dtype it must equal the first hit.
     Last comes a prompt with another first half or picture, which must get another answer.
     """
-    tokens = prefix_tokens + TAIL_TOKENS
+    tokens = prefix_tokens + LONG_TAIL_TOKENS
     (ids, fields), (other_ids, other_fields) = _two_requests(tokens, picture)
     demote, sizes = overwriting(tokens), tier_settings(5 * prefix_tokens // 2)
     if by_traffic:
@@ -118,7 +118,7 @@ def tier_walk(
             problems = [f"{what} differ from the GPU hit's" for what in _differences(step.reply, first_hit)]
             # Traffic leaves a few blocks behind in the tier above.
             least = 0.8 * expected if by_traffic else expected
-            if step.reply.cached_tokens != expected or served.get(step.tier or "", 0) < least:
+            if step.reply.cached_tokens < expected or served.get(step.tier or "", 0) < least:
                 problems.append(f"expected {expected} tokens from {step.tier}, and got {served}")
             if not (state := server.check())["ok"]:
                 problems.append(f"an invariant is broken: {state.get('problem')}")
