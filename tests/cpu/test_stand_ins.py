@@ -1,5 +1,6 @@
-"""The CPU's attention, copies and streams, against plain torch."""
+"""The CPU's attention, states, copies and streams, against plain torch."""
 
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -7,6 +8,7 @@ from hypothesis import strategies as st
 from radixkv.engine.cpu import streams
 from radixkv.engine.cpu.attention import attend
 from radixkv.engine.cpu.copies import copy_rows
+from radixkv.engine.cpu.recurrent import delta_rule
 
 quick = settings(max_examples=50, derandomize=True, deadline=None, database=None)
 
@@ -24,6 +26,27 @@ def test_attending_the_new_rows_equals_the_tail_of_full_attention(total, new, gr
     full = torch.einsum("hqk,khd->qhd", scores.softmax(-1), values[slots].repeat_interleave(groups, 1))
 
     torch.testing.assert_close(attend(query[-new:], keys, values, slots, 0.3), full[-new:])
+
+
+@pytest.mark.parametrize("decay_width", [1, 8], ids=["by head", "by channel"])
+@pytest.mark.parametrize("speed", [0.01, 30], ids=["slow decay", "fast decay"])
+def test_the_chunked_delta_rule_equals_its_definition(decay_width, speed):
+    torch.manual_seed(0)
+    queries, keys = torch.nn.functional.normalize(torch.randn(2, 150, 2, 8), dim=-1)
+    values, rates, start = torch.randn(150, 2, 4), torch.rand(150, 2), torch.randn(2, 4, 8)
+    log_decay = -speed * torch.rand(150, 2, decay_width)
+    states, expected = [start], []
+    for query, key, value, decay, rate in zip(queries, keys, values, log_decay.exp(), rates, strict=True):
+        faded = states[-1] * decay[:, None]
+        error = value[..., None] - faded @ key[..., None]
+        states.append(faded + rate[:, None, None] * error * key[:, None])
+        expected.append((states[-1] @ query[..., None])[..., 0] / 8**0.5)
+
+    state = start.clone()
+    outputs, before_chunks = delta_rule(queries, keys, values, log_decay, rates, state)
+
+    torch.testing.assert_close(outputs, torch.stack(expected), atol=1e-4, rtol=0)
+    torch.testing.assert_close([*before_chunks, state], [*states[::64], states[-1]], atol=1e-4, rtol=0)
 
 
 @quick
