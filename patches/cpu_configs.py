@@ -20,7 +20,7 @@ _by_interval = Qwen3NextConfig.layers_block_type.fget
 
 
 def _qwen_layer_types(config: Qwen3NextConfig) -> list[str]:
-    saved = getattr(config, "saved_layer_types", None)
+    saved = getattr(config, "irregular_layer_types", None)
     return [HybridLayerType[name].value for name in saved] if saved else _by_interval(config)
 
 
@@ -30,9 +30,13 @@ Qwen3NextConfig.layers_block_type = property(_qwen_layer_types)
 @plugin_hook(f"{CONFIGS}.qwen3_next.Qwen3NextConfig.__init__", HookType.BEFORE)
 def qwen(*args: object, **fields: object) -> Call:
     types = fields.get("layer_types")
-    if isinstance(types, list) and "full_attention_interval" not in fields:
+    if isinstance(types, list):
         interval = [*types, "full_attention"].index("full_attention") + 1
-        fields |= {"saved_layer_types": types, "full_attention_interval": interval}
+        fields["full_attention_interval"] = interval
+        if any(
+            (name == "full_attention") != (number % interval == 0) for number, name in enumerate(types, 1)
+        ):
+            fields["irregular_layer_types"] = types
     if isinstance(rotary := fields.get("rope_parameters"), dict):
         fields = {
             name: rotary[name] for name in ("rope_theta", "partial_rotary_factor") if name in rotary
