@@ -4,7 +4,6 @@ Reason: they ask for pinned tensors in many places, even with the `torch_native`
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from sglang.srt.plugins.hook_registry import HookType, plugin_hook
@@ -14,7 +13,13 @@ MANAGER = "sglang.srt.lora.lora_manager.LoRAManager"
 
 
 class _Unpinned(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: tuple[object, ...] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         if func is torch.Tensor.pin_memory:
             return args[0]
         return func(*args, **{name: value for name, value in (kwargs or {}).items() if name != "pin_memory"})
@@ -23,6 +28,6 @@ class _Unpinned(TorchFunctionMode):
 @plugin_hook(f"{MANAGER}.init_lora_modules", HookType.AROUND)
 @plugin_hook(f"{MANAGER}.update_lora_info", HookType.AROUND)
 @plugin_hook(f"{MANAGER}.prepare_lora_batch", HookType.AROUND)
-def without_pinning(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def without_pinning(original: Callable[..., object], *args: object, **kwargs: object) -> object:
     with _Unpinned():
         return original(*args, **kwargs)

@@ -4,8 +4,6 @@ Reason: HiCache makes CUDA calls that torch's CPU placeholders reject, and those
 complete, which would hide a missing wait.
 """
 
-from typing import Any
-
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType, plugin_hook
 
 from radixkv.engine.cpu import streams
@@ -15,7 +13,7 @@ for _name in ("Event", "Stream", "StreamContext", "current_stream", "synchronize
 
 
 @plugin_hook("sglang.srt.mem_cache.l2_transfer.L2TransferEngine.__init__")
-def make_copies_late(_result: None, engine: Any, *args: Any, **kwargs: Any) -> None:
+def make_copies_late(_result: None, engine: object, *args: object, **kwargs: object) -> None:
     for member in vars(engine).values():
         if isinstance(member, streams.Stream):
             member.late = True
