@@ -11,9 +11,11 @@ from radixkv import cli
 from radixkv.config import load
 from radixkv.config.flags import server_flags
 from radixkv.launch.__main__ import main as launch
+from tests.launch.test_recipes import RECIPES
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page: page.read_text(encoding="utf-8") for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+COMPATIBILITY = ROOT / "docs/compatibility.md"
 
 
 def blocks(*languages):
@@ -40,6 +42,32 @@ def test_every_link_leads_somewhere_and_the_readme_lists_every_page():
     assert broken == []
     readme = PAGES[ROOT / "README.md"]
     assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in readme] == []
+
+
+def test_the_manual_stays_under_26_000_words():
+    assert sum(len(text.split()) for text in PAGES.values()) < 26_000
+
+
+def test_every_source_file_that_a_page_names_exists():
+    named = {name for text in PAGES.values() for name in re.findall(r"`(\w+(?:/\w+)+\.py)`", text)}
+    assert "radixkv/cache/base.py" in named
+    # Some are SGLang's.
+    ours = sorted(name for name in named if not name.startswith("mem_cache/"))
+    assert [
+        name for name in ours if not (ROOT / name).exists() and not (ROOT / "radixkv" / name).exists()
+    ] == []
+
+
+def test_ci_runs_the_readmes_test_command():
+    assert "```sh\ntests/run\n```" in PAGES[ROOT / "README.md"]
+    assert re.search(r"^tests/run\b", (ROOT / ".ci/run").read_text(), re.MULTILINE)
+
+
+def test_every_recipe_is_listed_with_its_status():
+    rows = re.findall(
+        r"^\| (\S+) \| [A-C] \| (?:Tested|Untested|Refused)", PAGES[COMPATIBILITY], re.MULTILINE
+    )
+    assert sorted(rows) == sorted(model.split("/")[1] for model in RECIPES)
 
 
 @pytest.mark.parametrize("example", blocks("yaml"))
