@@ -323,6 +323,9 @@ class Engine(Protocol):
 
     def used_tokens(self, level: int) -> int: ...
 
+    def used_points(self, level: int) -> int:
+        """How many resume points' worth of windows or states the level holds."""
+
     def check(self) -> Result:
         """Counts locked and leaked tokens. Raises AssertionError if the engine's own invariants fail."""
 

@@ -88,6 +88,8 @@ def _report_tiers(manager: CacheManager) -> Result:
                 "evicted_tokens_total": index.evicted_tokens[leaves.level],
                 "partitions": {space: leaves.shares.used[i] * size for i, space in index.rules.names.items()},
             }
+            if index.has_points:
+                usage[name]["used_points"] = manager.engine.used_points(leaves.level)
     usage |= {name: {"state": "bypassed"} for name in ("nvme", "remote") if name in manager.capacities}
     for tier in manager.tiers:
         usage[tier.name] = tier.stats()

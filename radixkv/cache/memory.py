@@ -69,27 +69,29 @@ class MemoryIndex:
         self.expiries: list[tuple[float, int]] = []  # a heap, with the id of each node that has an expiry
         self._most_expiries = 64
 
-    def update(self, node: Node, parent: Node, locked: bool, host_locked: bool) -> None:
+    def update(
+        self, node: Node, parent: Node, on_gpu: bool, in_host: bool, locked: bool, host_locked: bool
+    ) -> None:
         """The node's copies, locks or children may have changed."""
-        state, on_gpu = node.state, not node.evicted
-        self.account(node)
+        state = node.state
+        self._charge(node, on_gpu, in_host)
         if on_gpu != state.counted:
             parent.state.gpu_children += 1 if on_gpu else -1
             state.counted = on_gpu
         gpu, host = self.levels
         if on_gpu and not (locked or state.gpu_children):
             self._add_leaf(gpu, node)
-        else:
+        elif node in gpu:
             gpu.discard(node)
-        if not (on_gpu or locked or host_locked or node.children) and node.backuped:
+        if in_host and not (on_gpu or locked or host_locked or node.children):
             self._add_leaf(host, node)
-        else:
+        elif node in host:
             host.discard(node)
 
     def removed(self, node: Node, parent: Node) -> None:
         parent.state.gpu_children -= node.state.counted
         node.state.counted = False
-        self.account(node, present=False)
+        self._charge(node, False, False)
 
     def was_split(self, head: Node, tail: Node) -> None:
         """`head` is new, and has taken the first blocks of `tail`."""
@@ -104,16 +106,17 @@ class MemoryIndex:
             blocks = len(head.key) // self._block_tokens
             new.keys, old.keys = old.keys[:blocks].copy(), old.keys[blocks:].copy()
 
-    def account(self, node: Node, present: bool = True) -> None:
-        """Brings up to date what the node adds to its tenant's use. Windows and states count by their
-        bytes."""
+    def account(self, node: Node) -> None:
+        """Brings up to date what the node adds to its tenant's use. Windows and states count in bytes."""
+        self._charge(node, not node.evicted, node.backuped)
+
+    def _charge(self, node: Node, on_gpu: bool, in_host: bool) -> None:
         state, tokens = node.state, len(node.key)
-        blocks = tokens // self._block_tokens * present
-        gpu, host = blocks * (not node.evicted), blocks * node.backuped
-        if self.has_points and present:
+        gpu = host = tokens // self._block_tokens
+        if self.has_points:
             gpu_bytes, host_bytes = self.tree.point_bytes(node)
-            gpu += -(-gpu_bytes // self._block_bytes) * bool(gpu)
-            host += -(-host_bytes // self._block_bytes) * bool(host)
+            gpu, host = gpu - (-gpu_bytes // self._block_bytes), host - (-host_bytes // self._block_bytes)
+        gpu, host = gpu * on_gpu, host * in_host
         tenant, before = state.scope.tenant, state.accounted
         if (tenant, gpu, host) != before:
             state.accounted = tenant, gpu, host

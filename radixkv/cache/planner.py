@@ -138,7 +138,7 @@ class Planner:
         """
         match, tier, has_points = search.match, search.tiers[0], self._layout.point_bytes > 0
         kv = max(min(lookup.kv, match.limit), match.kv) if lookup else match.kv
-        points = [p for p in lookup.points if match.usable < p <= kv] if lookup else []
+        points = [p for p in lookup.points if match.usable < p <= min(kv, match.limit)] if lookup else []
         depth = max(points, default=match.usable) if has_points else kv
         restores = depth > match.usable and self._should_restore(search, depth)
         willing = restores if depth > match.usable else not (lookup and lookup.failed and tier.is_local)

@@ -184,6 +184,16 @@ def test_a_damaged_point_falls_back_to_a_shallower_one_without_reading_its_kv_ag
     rank.assert_nothing_is_lost()
 
 
+def test_a_point_that_the_remote_tier_has_lost_since_its_lookup_is_not_tried_again():
+    rank = stored([3, 7], layout=WITH_STATES, tiers=["remote"])
+    request = rank.arrive(PROMPT)
+    rank.tier.lookups[0].done = True
+    assert not rank.ready(request)
+    rank.tier.reads[1].finish("missing")
+    assert restore_all(rank, request) == 3
+    assert len(rank.tier.lookups) == 1
+
+
 def restore_all(rank, request, damage=lambda: None):
     for _ in range(6):
         rank.ready(request)

@@ -70,6 +70,13 @@ class PointComponent(TreeComponent):
             return None
         return np.concatenate([piece.numpy() for piece in pieces])[-(self.window_tokens or 1) :]
 
+    def used_units(self, level: int) -> int:
+        """The tokens of windows, or the states, that the tree holds on a level."""
+        if level == GPU:
+            tree, kind = self.tree_core, self.component_type
+            return tree.component_evictable_size(kind) + tree.component_protected_size(kind)
+        return 0 if self.host_pool is None else self.host_pool.size - self.host_pool.available_size()
+
     def owned_bytes(self, node: Node) -> tuple[int, int]:
         data = self._data(node)
         gpu, host = (0 if value is None else len(value) for value in (data.value, data.host_value))

@@ -13,6 +13,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
+from msgspec.structs import replace
 from sglang.srt.mem_cache.registry import create_unified_radix_cache
 from sglang.srt.mem_cache.unified_cache.tree_core_registry import register_tree_core_backend
 from sglang.srt.mem_cache.unified_radix_cache import COMPONENT_REGISTRY
@@ -148,19 +149,15 @@ class Assembly:
         return manager
 
     def _tell_tree(self, tree: PolicyTree) -> None:
-        layout = self.gpu.layout
-        if layout.lookahead_tokens != tree.is_eagle or bool(layout.point_bytes) != bool(tree.point_parts):
-            raise runtime.refusal("mode: prod does not understand this model's tree; use mode: stock")
+        """Gives the tree its layout, less any window that the tree does not keep with a prefix."""
+        by_kind = {pools.WINDOW if part.window_tokens else pools.STATE: part for part in tree.point_parts}
+        parts = tuple(part for part in self.gpu.layout.parts if part.token_bytes or part.name in by_kind)
+        layout = replace(self.gpu.layout, parts=parts, lookahead_tokens=int(tree.is_eagle))
+        self.gpu = self.gpu._replace(layout=layout)
         tree.index.set_layout(layout)
-        for component in tree.point_parts:
-            kin = [
-                p
-                for p in layout.parts
-                if p.point_bytes and bool(p.window_tokens) == bool(component.window_tokens)
-            ]
-            component.unit_bytes = sum(p.point_bytes // (p.window_tokens or 1) for p in kin) // max(
-                len(kin), 1
-            )
+        for part in parts:
+            if part.point_bytes:
+                by_kind[part.name].unit_bytes = part.point_bytes // (part.window_tokens or 1)
 
     def _identity(self, scheduler: Any) -> bytes:
         """It is the same on every rank, so that all ranks' policies see the same blocks."""
@@ -273,7 +270,7 @@ def _stored_layout(measured: KvLayout, host: HostPools, ranks: int) -> KvLayout:
         page_bytes, window = sum(host.sets[name].page_bytes.values()) * ranks, component.window_tokens
         kind = pools.WINDOW if window else pools.STATE
         parts.append(Part(kind, point_bytes=page_bytes * (window // size or 1), window_tokens=window))
-    return KvLayout(size, tuple(parts), measured.point_grid_tokens, measured.lookahead_tokens)
+    return replace(measured, parts=tuple(parts))
 
 
 current: Assembly | None = None

@@ -56,11 +56,11 @@ def _token_bytes(pool: Pool) -> tuple[int, int]:
     full, window = full_pool(pool), getattr(pool, "swa_kv_pool", None)
     window_bytes = 0 if window is None else _size_bytes(window)
     full_bytes = _size_bytes(full) - window_bytes * (full is pool)
-    return _per_token(full_bytes, full), 0 if window is None else _per_token(window_bytes, window)
-
-
-def _per_token(size_bytes: int, pool: Pool) -> int:
-    return size_bytes // (pool.size + pool.page_size)  # its buffers are one page longer than its size
+    # Buffers are one page longer than their pool. DeepSeek V4's `size` is that of its window pool.
+    full_tokens = (getattr(full, "full_size", None) or full.size) + full.page_size
+    return full_bytes // full_tokens, 0 if window is None else window_bytes // (
+        window.size + window.page_size
+    )
 
 
 def _size_bytes(pool: Pool) -> int:

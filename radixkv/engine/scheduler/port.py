@@ -152,6 +152,12 @@ class SglangEngine:
         allocator = cache.token_to_kv_pool_allocator
         return _used(getattr(allocator, "full_attn_allocator", allocator))
 
+    def used_points(self, level: int) -> int:
+        return min(
+            (part.used_units(level) // (part.window_tokens or 1) for part in self._tree.point_parts),
+            default=0,
+        )
+
     def check(self) -> Result:
         cache, nodes = self._cache, self._tree.nodes()
         cache.sanity_check()

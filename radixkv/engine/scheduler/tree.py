@@ -91,11 +91,12 @@ class PolicyTree(UnifiedTreeCore):
         if node.parent is None:
             return
         data = node.component_data[FULL]
+        on_gpu, in_host = data.value is not None, data.host_value is not None
         locks, host_locks = data.lock_ref, data.host_lock_ref
         for extra in self.extras:
             data = node.component_data[extra.component_type]
             locks, host_locks = locks + data.lock_ref, host_locks + data.host_lock_ref
-        self.index.update(node, node.parent, locks > 0, host_locks > 0)
+        self.index.update(node, node.parent, on_gpu, in_host, locks > 0, host_locks > 0)
 
     @override
     def _is_device_leaf(self, node: TreeNode) -> bool:
