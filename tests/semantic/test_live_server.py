@@ -162,6 +162,7 @@ def test_each_query_names_metrics_and_labels_that_are_exported(server):
         for sample in family.samples:
             for label, value in (sample.labels | {"job": "", "instance": ""}).items():
                 exported[sample.name][label].add(value)
+    exported["up"]["job"].add("")  # Prometheus adds this one itself
     for query in queries():
         bare = re.sub(
             r"\{.*?\}|\[.*?\]|\b(?:by|on) \(.*?\)|\w+ ?(?=\(|by \()|\b(?:and|or|unless)\b", " ", query
