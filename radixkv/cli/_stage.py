@@ -18,7 +18,7 @@ def expecting_our_format() -> Iterator[None]:
 
 
 def hosts_at(servers: Sequence[ServerClient]) -> list[JsonObject]:
-    """A replica that does not answer is listed as down, unless none does."""
+    """Lists the hosts at these addresses. One that does not answer is down; it fails if none answers."""
     hosts: dict[str, JsonObject] = {}
     problems = []
     for server in servers:

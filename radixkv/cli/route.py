@@ -128,7 +128,7 @@ def check(router: Router, address: str, port: int, remedy: str) -> None:
 
 
 def _hide_torch() -> None:
-    """Transformers would import it along with a tokenizer, for ten seconds and most of a gigabyte."""
+    """Keeps Transformers from importing torch, which takes ten seconds and most of a gigabyte."""
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
 
@@ -174,7 +174,7 @@ def _add_shadowing(router: Router, file: Path) -> None:
 def serve(
     router: Router, address: str, port: int, beside: Callable[[], Awaitable[None]] | None = None
 ) -> None:
-    """Until a signal comes, or `beside` returns. Requests in flight may then finish."""
+    """Runs the router until a signal comes, or `beside` returns. Requests in flight may then finish."""
 
     async def run() -> None:
         stop = asyncio.Event()
@@ -202,5 +202,5 @@ def serve(
 
 
 def _without_the_request(record: logging.LogRecord) -> bool:
-    """aiohttp logs a malformed request with the bytes that it tripped on, which may hold a key."""
+    """Drops aiohttp's log line for a malformed request, since it quotes bytes that may hold a key."""
     return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))

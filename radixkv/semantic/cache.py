@@ -95,7 +95,7 @@ class AnswerCache:
             self._thread.submit(self._put, namespace, entry, lookup.vector)
 
     def expire(self) -> None:
-        """Lookups do this too. An idle server needs the call, to let go of old answers."""
+        """Drops the answers that have expired. Lookups do so too, so only an idle server needs this."""
         self._thread.submit(lambda: self._shelf.expire(self._clock()))
 
     def clear(self, namespace: str | None = None) -> None:

@@ -8,7 +8,7 @@ LONGEST_QUESTION_CHARS = 2000
 
 
 class Embedder:
-    """Runs on the CPU, since SGLang has claimed the GPU's memory. Not for several threads at once."""
+    """Embeds questions on the CPU, since SGLang has the GPU's memory. It is not thread-safe."""
 
     def __init__(self, model: str) -> None:
         from sentence_transformers import SentenceTransformer
@@ -24,7 +24,7 @@ class Embedder:
         self.dimensions = len(vector)
 
     def embed(self, question: str) -> np.ndarray | None:
-        """None unless the model reads all of it: questions could differ only in what it cannot see."""
+        """The text's vector; None if the model cannot read it all, as questions may differ in the rest."""
         if len(question) > LONGEST_QUESTION_CHARS:
             return None
         model = self._model

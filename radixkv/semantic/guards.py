@@ -92,14 +92,14 @@ def _roots(word: str) -> set[str]:
 
 
 def _order(a: _Wording, b: _Wording) -> bool:
-    """Two words have traded places: each now stands where the other stood."""
+    """Whether two words have traded places between the questions."""
     first, second = _places(a), _places(b)
     moved = [stem for stem in first.keys() & second.keys() if first[stem] != second[stem]]
     return any(first[x] == second[y] and first[y] == second[x] for x, y in combinations(moved, 2))
 
 
 def _places(wording: _Wording) -> dict[str, list[object]]:
-    """A word's place is the role word before it, or else how many of the question's words came first."""
+    """Finds each word's place: the role word before it, or else how many words came first."""
     places: dict[str, list[object]] = {}
     role, count = None, 0
     for word, stem in zip(wording.words, wording.stems, strict=True):
@@ -112,7 +112,7 @@ def _places(wording: _Wording) -> dict[str, list[object]]:
 
 
 def _grammar(a: _Wording, b: _Wording) -> bool:
-    """Why against how, was against is, my against your, or an open question against a closed one."""
+    """Whether the questions differ in kind: why or how, was or is, my or your, open or closed."""
     for classes in (english.QUESTION_WORDS, english.TENSES, english.PERSONS):
         ours, theirs = a.groups(classes), b.groups(classes)
         if ours and theirs and not ours & theirs:
@@ -122,7 +122,7 @@ def _grammar(a: _Wording, b: _Wording) -> bool:
 
 
 def _detail(a: _Wording, b: _Wording) -> bool:
-    """The more two questions share, the less a changed word moves the cosine, whatever it means."""
+    """Whether a word was changed. The more two questions share, the less the cosine shows that."""
     return len(a.content & b.content) > _MOST_SHARED_WORDS and not a.content <= set(b.stems)
 
 

@@ -19,7 +19,7 @@ class Question(NamedTuple):
 
 
 def read_question(body: object, *owner: str | None) -> Question | None:
-    """None for a request that must go to the engine. `owner` joins the scope, as does any unknown field."""
+    """A request's question; None if only the engine may answer. `owner` and unknown fields scope it."""
     if not isinstance(body, dict) or body.get("n") not in (None, 1) or not _delivery_is_plain(body):
         return None
     if any(name.startswith(_UNSUPPORTED) and not (v is None or v is False) for name, v in body.items()):
@@ -43,7 +43,7 @@ def read_question(body: object, *owner: str | None) -> Question | None:
 
 
 def _delivery_is_plain(body: JsonObject) -> bool:
-    """The rest of a hit equals a request that SGLang accepted. Odd values here are for it to judge."""
+    """Whether the fields that say how to send the answer are usual. Odd ones are left to SGLang."""
     options = body.get("stream_options")
     flags = [body.get("stream"), *(options.values() if isinstance(options, dict) else ())]
     return (

@@ -29,7 +29,7 @@ class Answer:
 
 
 def read(api: str, body: bytes, streamed: bool, prompt_tokens: int, output_tokens: int) -> Answer | None:
-    """None unless the body is a whole answer, of nothing but text and reasoning."""
+    """Reads a response; None unless it is a whole answer, of nothing but text and reasoning."""
     records = [body]
     if streamed:
         records = [line[5:].strip() for line in body.split(b"\n") if line.startswith(b"data:")]

@@ -16,7 +16,7 @@ TIMEOUT_S = 10.0
 
 
 class Billing:
-    """Does nothing on a server with neither tenants nor prices."""
+    """Puts requests in the ledger. It does nothing on a server with neither tenants nor prices."""
 
     def __init__(self, settings: Settings) -> None:
         self._ledger = None
@@ -47,7 +47,7 @@ class Billing:
             request.billed, request.committed = row, self._ledger.write(request.id, row)
 
     async def commit(self, request: RequestContext) -> bool:
-        """Whether the row is durable in time. If it is not, it is withdrawn, and the answer must be too."""
+        """Waits until the row is durable. If that takes too long, withdraws it and returns False."""
         self.note(request)
         if request.billed is None or request.committed is None or request.committed.done():
             return True

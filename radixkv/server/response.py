@@ -29,7 +29,7 @@ class ResponseWriter:
         self._start: Message | None = None  # of a whole JSON answer, whose length may yet change
 
     async def receive(self) -> Message:
-        """Gives the body as the layers before the reader have left it."""
+        """Gives the app the request's body, with whatever our layers have changed in it."""
         if not self._body_read:
             self._body_read = True
             return {"type": "http.request", "body": self._request.raw, "more_body": False}

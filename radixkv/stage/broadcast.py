@@ -29,7 +29,7 @@ def is_for_all(request: web.Request) -> bool:
 
 
 async def broadcast(call: Call, hosts: list[Host]) -> web.Response:
-    """Succeeds only if every replica did. One that is down may come back with its disk, so it counts."""
+    """Sends a request to every replica, and fails unless all succeed, even those that are down."""
 
     async def ask(host: Host) -> web.Response:
         try:

@@ -42,7 +42,7 @@ class Probe:
         self._client, self._model = client, model
 
     def run(self) -> JsonObject:
-        """Raises ProbeError, and httpx's errors."""
+        """Finds out what the server supports. Raises ProbeError, and httpx's errors."""
         status, models = self._call("/v1/models")
         if status in (401, 403):
             raise PermissionError
@@ -81,7 +81,7 @@ class Probe:
         }
 
     def _reuse(self, chat: bool) -> JsonObject:
-        """The server's own count settles it. Without one, times are all that we have."""
+        """Tests whether the server reuses a prefix: by its own count, or else by its times."""
         first_s, second_s = [], []
         for _ in range(_TIMED_PAIRS):
             prefix = " ".join([secrets.token_hex(8), *(secrets.choice(_WORDS) for _ in range(_PREFIX_WORDS))])

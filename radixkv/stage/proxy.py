@@ -51,7 +51,7 @@ class Proxy:
         self.held_tokens_total = 0
 
     async def send(self, call: Call, asked: RoutedRequest, named: Host | None) -> web.StreamResponse:
-        """Raises Unanswered if the named host failed, or any host in the middle of its answer."""
+        """Relays a request. Raises Unanswered if the named host failed, or any host in mid-answer."""
         if named is not None:
             with self._placed(await self._keying.offers([named], asked)) as leg:
                 return await self._relay(call, leg, ())
@@ -81,7 +81,7 @@ class Proxy:
         return [host for host in hosts if (host.status.role == "prefill") == prefill]
 
     def _serving(self, model: str, hosts: list[Host]) -> list[Host]:
-        """A name that no host lists is left for any of them to judge."""
+        """The hosts that serve a model; all of them, if none lists it."""
         names = {model, model.partition(":")[0]}
         if any(host.models & names for host in self._hosts):
             return [host for host in hosts if host.models & names or not host.models]
@@ -109,7 +109,7 @@ class Proxy:
             return await self._relay(call, leg, _UNAVAILABLE)
 
     async def _pair(self, call: Call, prefill: "_Leg", decode: "_Leg") -> web.StreamResponse:
-        """The decode replica answers. If its partner fails first, it would wait in vain."""
+        """Sends a request to both replicas. It ends if the prefill one fails, as the other would wait."""
         host = prefill.host
         pair = roles.paired_headers(host.url.raw_host or "", host.status.bootstrap_port or 0, self._admin_key)
         decode.headers |= pair
@@ -134,7 +134,7 @@ class Proxy:
             await asyncio.gather(computing, answering, return_exceptions=True)
 
     async def _find(self, call: Call, asked: RoutedRequest, name: str) -> web.StreamResponse:
-        """A replica answers 404 to a name it does not have, before it runs anything."""
+        """Asks each replica in turn for a stored response or cache, until one does not answer 404."""
         hosts = [host for host in self._hosts if host.status.role != "prefill"]
         hosts.sort(key=lambda host: host is not self._homes.get(name))
         missing, complete = None, True

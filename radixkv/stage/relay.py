@@ -33,7 +33,7 @@ class _Stream(web.StreamResponse):
 
 
 def new_session() -> aiohttp.ClientSession:
-    """It adds no header, keeps no cookie and unpacks no body."""
+    """A client session that adds no header, keeps no cookie and unpacks no body."""
     return aiohttp.ClientSession(
         # uvicorn closes a connection after 5 idle seconds, and a request sent just then would fail.
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=3),
@@ -73,7 +73,7 @@ class Call:
         elsewhere: Container[int],
         seen: Callable[[aiohttp.ClientResponse, bytes], None],
     ) -> web.StreamResponse:
-        """Raises Unanswered, also for a status in `elsewhere`. `seen` gets each piece of the body."""
+        """Passes a reply on, and each piece to `seen`. Raises Unanswered, for a status in `elsewhere` too."""
         async with self._reply(host, headers) as reply:
             named = _named(reply, host)
             if reply.status in elsewhere:

@@ -81,7 +81,7 @@ def overlaid(trace: Trace, copies: int) -> Trace:
 def simulate(
     trace: Trace, replicas: int, capacities: dict[str, int], *, round_robin: bool = False
 ) -> SimulationResult:
-    """`capacities` are each replica's, in blocks. A replica prefills one request at a time."""
+    """Plays a trace on replicas that prefill one request at a time, with `capacities` in blocks."""
     stage = [_Modelled(capacities) for _ in range(replicas)]
     events: list[tuple[float, int, Callable[[], None]]] = []
     order = itertools.count()

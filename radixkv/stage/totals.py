@@ -45,7 +45,7 @@ def total(parts: list[JsonObject]) -> JsonObject:
 
 
 def latency(parts: list[JsonObject]) -> JsonObject:
-    """Percentiles do not add up, so they are read off the summed histogram."""
+    """Merges latencies. Percentiles do not add up, so they are read off the summed histogram."""
     parts = [part for part in parts if part["count"]] or parts[:1]
     if len(parts) == 1:
         return parts[0]

@@ -33,7 +33,7 @@ class Outline:
 
 
 def outline(body: JsonObject) -> Outline:
-    """Raises ValueError, which names the field."""
+    """Lists a request's blocks and breakpoints. Raises ValueError, which names the field."""
     found = Outline()
     for index, tool in _objects(body.get("tools")):
         function = tool["function"] if isinstance(tool.get("function"), dict) else tool

@@ -64,7 +64,7 @@ def _ends(request: Outline, prompt: bytes, wanted: Sequence[int]) -> list[int]:
 
 
 def _tool_end(tools: list[JsonObject], prompt: bytes) -> int:
-    """Of the last of `tools`, or 0 if the template left it out.
+    """Where the last of `tools` ends in the prompt, or 0 if the template left it out.
 
     Its description finds it better than its name, which the system prompt and the calls may mention too.
     """

@@ -21,7 +21,7 @@ Path = Sequence[int]
 
 
 class NoRoomError(Exception):
-    """The message names the limit."""
+    """A hold does not fit. The message names the limit."""
 
 
 class Owner(NamedTuple):

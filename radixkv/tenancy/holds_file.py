@@ -29,14 +29,14 @@ _DELETE = "DELETE FROM records WHERE kind = ? AND name = ?"
 
 
 class NotSavedError(Exception):
-    """The message names the cause."""
+    """The file could not be written. The message names the cause."""
 
 
 class HoldsFile:
-    """Changes wait in memory until a commit, which runs on a thread of its own."""
+    """The SQLite file. Changes wait in memory until a commit, which runs on a thread of its own."""
 
     def __init__(self, path: Path) -> None:
-        """Raises OSError or sqlite3.Error."""
+        """Opens the file, if there is one. Raises OSError or sqlite3.Error."""
         self._path = path
         self._connection = self._connect() if path.exists() else None
         self._names: set[tuple[Table, str]] = set()
@@ -65,11 +65,11 @@ class HoldsFile:
             self._changes.append((_DELETE, (table, name)))
 
     def commit(self, durably: bool = False) -> Future[None]:
-        """If `durably`, the changes are on the disk, and what they deleted has left it."""
+        """Writes the waiting changes. If `durably`, they reach the disk, and deleted bytes leave it."""
         return self._thread.submit(self._write, durably)
 
     async def settle(self, durably: bool = True) -> None:
-        """Raises NotSavedError."""
+        """Commits, and waits until that is done. Raises NotSavedError."""
         if durably or self._changes:
             await asyncio.wrap_future(self.commit(durably))
 

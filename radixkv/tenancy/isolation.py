@@ -10,8 +10,9 @@ def extra_key_for(namespace: str, client_key: str | None = None) -> str:
 
 
 def request_id_prefix(tenant: str) -> str:
-    """SGLang aborts every request whose id starts with the one given, and refuses an id that is in use.
+    """What goes before a tenant's request ids, so that it cannot abort or block another's requests.
 
+    SGLang aborts every request whose id starts with the one given, and refuses an id that is in use.
     No tenant's name holds a colon, nor does any id that SGLang makes up.
     """
     return f"{tenant}:"
@@ -22,7 +23,7 @@ def new_response_id(tenant: str) -> str:
 
 
 def owns_response(tenant: str, response_id: str) -> bool:
-    """Sound only while every stored response has its id from `new_response_id`."""
+    """Whether a response is this tenant's, given that every id comes from `new_response_id`."""
     return response_id.endswith(_tag(tenant, "response"))
 
 

@@ -31,7 +31,7 @@ class Keyring:
             self._callers |= {_digest(key): caller for key in tenant.api_keys}
 
     def caller(self, headers: Mapping[str, str]) -> Caller | None:
-        """None if no header has a known key, or if two name different callers."""
+        """Who sent a request; None if no header has a known key, or two name different callers."""
         scheme, _, token = headers.get("authorization", "").strip().partition(" ")
         keys = (token if scheme.lower() == "bearer" else "", *(headers.get(name, "") for name in KEY_HEADERS))
         known = {self._callers.get(_digest(key.strip())) for key in keys} - {None}

@@ -60,10 +60,10 @@ class Group(NamedTuple):
 
 
 class Ledger:
-    """Writes on a thread of its own. All that waits goes in one commit, which is retried until it lands."""
+    """Writes rows on a thread of its own. All that wait go in one commit, retried until it succeeds."""
 
     def __init__(self, path: Path, prices: Prices) -> None:
-        """Raises OSError or sqlite3.Error."""
+        """Opens or makes the file. Raises OSError or sqlite3.Error."""
         self._connection = connection = database.connect(path, _SCHEMA, _VERSION)
         listed = (prices.model_dump_json(),)
         with connection:
@@ -136,7 +136,7 @@ class Ledger:
 
 
 def _running() -> Future[None]:
-    """Many requests wait on one commit, and none of them may cancel it for the others."""
+    """A future that cannot be cancelled, since many requests wait on one commit."""
     future: Future[None] = Future()
     future.set_running_or_notify_cancel()
     return future

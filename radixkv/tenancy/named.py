@@ -45,7 +45,7 @@ class _Function(_Resource):
     parameters_json_schema: dict[str, JsonValue] | None = None
 
     def declared(self) -> JsonObject:
-        """With the keys that SGLang gives a tool of the Messages API, so that every API renders it alike."""
+        """The tool with the keys that SGLang gives it on /v1/messages, so all APIs render it alike."""
         schema = {"type": "object", **(self.parameters_json_schema or _json_schema(self.parameters or {}))}
         return {"name": self.name, "description": self.description, "parameters": schema, "strict": False}
 
@@ -59,7 +59,7 @@ class Expiry(_Resource):
     expire_time: AwareDatetime | None = None
 
     def at_s(self, now_s: float) -> float:
-        """Raises ValueError."""
+        """The time at which the cache expires. Raises ValueError."""
         if self.ttl is not None and self.expire_time is not None:
             raise ValueError("give ttl or expireTime, not both")
         if self.ttl is not None and not re.fullmatch(r"[0-9]{1,12}(\.[0-9]{1,9})?s", self.ttl):
@@ -98,7 +98,7 @@ class Creation(Expiry):
 
 
 class NamedCache(msgspec.Struct):
-    """As it is stored."""
+    """A named cache, as it is stored."""
 
     name: str
     tenant: str | None

@@ -52,7 +52,7 @@ def error(api: Api, status: int, message: str) -> JsonObject:
 
 
 def with_error_envelope(api: Api, status: int, body: bytes) -> bytes:
-    """SGLang's own errors are flat on most routes. Their fields stay, for clients that know them."""
+    """Adds the API's error object to one of SGLang's flat errors, whose own fields stay."""
     if not body.startswith(b'{"object":"error"'):
         return body
     flat = orjson.loads(body)
@@ -64,7 +64,7 @@ def has_usage(data: bytes) -> bool:
 
 
 def with_usage(api: Api, usage: Usage, body: bytes) -> bytes:
-    """For a whole answer, or for one event of a stream."""
+    """Puts the billed usage into a whole answer, or into one event of a stream."""
     answer = orjson.loads(body)
     if not isinstance(answer, dict):
         return body
@@ -75,7 +75,7 @@ def with_usage(api: Api, usage: Usage, body: bytes) -> bytes:
 
 
 def events_with_usage(api: Api, usage: Usage, chunk: bytes) -> bytes:
-    """SGLang never divides an event between chunks."""
+    """Puts the billed usage into each event of a chunk. SGLang never divides an event."""
     return b"\n".join(
         b"data: " + with_usage(api, usage, line[5:])
         if line.startswith(b"data:") and has_usage(line)

@@ -24,7 +24,7 @@ class Claimed(Protocol):
 
 
 class Usage(NamedTuple):
-    """The first four divide the prompt among them."""
+    """Tokens by price. The first four add up to the prompt."""
 
     uncached_tokens: int = 0
     read_tokens: int = 0
@@ -61,7 +61,7 @@ class Usage(NamedTuple):
             return tokens / _MILLION + storage
 
     def savings(self, prices: Prices) -> Decimal:
-        """Against no cache at all. Negative when writes and storage cost more than the reads saved."""
+        """What the cache saved. It is negative when writes and storage cost more than reads saved."""
         plain = Usage(uncached_tokens=self.prompt_tokens, output_tokens=self.output_tokens)
         with localcontext(prec=DIGITS):
             return plain.charge(prices) - self.charge(prices)
