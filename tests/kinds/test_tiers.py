@@ -17,6 +17,7 @@ pytestmark = pytest.mark.server
 
 KINDS = os.environ.get("RADIXKV_TEST_KINDS", "window state sparse").split()
 TENANTS = {
+    "brief": {"api-keys": ["key-brief"], "ttl": "4s"},
     "a": {"api-keys": ["key-a"]},
     "small": {"api-keys": ["key-small"], "quota": {"nvme": "1536 tokens"}},
 }
@@ -81,7 +82,7 @@ def test_each_local_tier_gives_the_cold_answer_and_a_restart_too(server):
     first = server.generate(base)
     reference = seeded.reference_logprobs(Path(server.settings["model"]), base, first.tokens)
     assert first.logprobs == pytest.approx(reference, abs=1e-3)
-    asked = []
+    asked, grid = [], max(server.stats()["engine"]["point_grid_tokens"], 64)
     for tier, leave in [
         ("gpu", lambda: None),
         ("host-memory", lambda: server.evict("gpu")),
@@ -91,7 +92,7 @@ def test_each_local_tier_gives_the_cold_answer_and_a_restart_too(server):
         leave()
         ids = base + fresh_ids(40)
         reply = server.generate(ids)
-        assert tiers_of(server, reply) == {tier: 1088}
+        assert tiers_of(server, reply) == {tier: 1100 // grid * grid}
         asked.append((ids, reply))
     for ids, reply in asked:
         assert same_answer(reply, cold(server, ids))
@@ -171,7 +172,7 @@ def test_a_quota_counts_every_part_and_an_invalidation_leaves_none(server):
         return server.stats()["tiers"]["nvme"]["namespaces"][tenant]["used_tokens"]
 
     prompts = [fresh_ids(400) for _ in range(5)]
-    for tenant in TENANTS:
+    for tenant in ("a", "small"):
         server.http.headers["authorization"] = f"Bearer key-{tenant}"
         for ids in prompts:
             server.generate(ids)
@@ -183,6 +184,33 @@ def test_a_quota_counts_every_part_and_an_invalidation_leaves_none(server):
     assert on_disk("a") == 0
     server.http.headers["authorization"] = "Bearer key-a"
     assert [server.generate(ids).cached_tokens for ids in prompts] == [0] * 5
+
+
+def test_a_ttl_ends_every_part_on_every_tier(server):
+    def held():
+        server.http.headers["authorization"] = "Bearer admin"
+        server.check()
+        tiers = server.stats()["tiers"]
+        return [tiers[tier]["namespaces"]["brief"]["used_tokens"] for tier in ("gpu", "host-memory", "nvme")]
+
+    server.http.headers["authorization"] = "Bearer key-brief"
+    server.generate(fresh_ids(400))
+    assert min(held()) >= 384
+    eventually(lambda: held() == [0, 0, 0], pause_s=0.3)
+    assert not server.stats()["tiers"]["host-memory"]["used_bytes"]
+
+
+def test_a_damaged_disk_costs_the_hit_and_not_the_answer(server):
+    base = fresh_ids(400)
+    server.generate(base)
+    server.evict("host-memory")
+    for segment in (server.folder / "kv").rglob("segment-*"):
+        with segment.open("r+b") as file:
+            file.write(os.urandom(segment.stat().st_size))
+    ids = base + fresh_ids(10)
+    reply = server.generate(ids)
+    assert "nvme" not in tiers_of(server, reply)
+    assert same_answer(reply, cold(server, ids))
 
 
 def test_conversations_that_overflow_both_pools_keep_their_answers(server):
