@@ -16,9 +16,11 @@ from radixkv.harness.route_rig import routed
 from radixkv.harness.server import free_port
 from radixkv.harness.walk import served_by
 from radixkv.tenancy import ledger
+from tests.programs import MOONCAKE_LIBRARIES, needs
 
 pytestmark = [
     pytest.mark.server,
+    needs("ss", *MOONCAKE_LIBRARIES),
     pytest.mark.skipif(has_gpu() or not find_spec("mooncake"), reason="needs Mooncake, and no GPU"),
     pytest.mark.skipif(not remote_server.program(), reason=remote_server.NOT_INSTALLED),
 ]

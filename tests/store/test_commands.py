@@ -131,7 +131,7 @@ def test_bench_restore_needs_a_gpu_unless_tiny(tmp_path, monkeypatch):
 def test_the_benchmarks_model_gives_the_same_logits_from_cached_kv():
     import torch
 
-    from radixkv.bench.restore_model import SHAPES, Model
+    from radixkv.bench.restore.model import SHAPES, Model
 
     torch.manual_seed(0)
     model, prompt = Model(SHAPES["tiny"], 17, torch.device("cpu")), torch.arange(17)

@@ -1,3 +1,0 @@
-from radixkv.bench.restore.model import SHAPES, Model
-
-__all__ = ["SHAPES", "Model"]
