@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from sglang.srt.arg_groups.overrides import declare_resolution, resolved_view
+from sglang.srt.arg_groups.overrides import declare_resolution, model_config_of, resolved_view
+from sglang.srt.configs.hybrid_arch import hybrid_gdn_config, mambaish_config
 from sglang.srt.plugins.hook_registry import HookType, plugin_hook
 from sglang.srt.speculative import eagle_utils
 
@@ -45,6 +46,9 @@ def fit_settings(algorithm: Any, server_args: object) -> None:
     for name in _GPU_ONLY:
         if getattr(settings, name):
             raise runtime.refusal(f"{name.replace('_', '-')} needs a GPU; on a CPU, leave it out")
+    model = model_config_of(server_args)
+    if mambaish_config(model) and not hybrid_gdn_config(model):
+        raise runtime.refusal("speculation on this model's states needs a GPU; a CPU has it for Qwen's alone")
     logger.info("On a CPU, speculative decoding drafts one chain a request, whatever breadth is set.")
     narrowed = {name: 1 for name in _BREADTHS if getattr(settings, name) is not None}
     declare_resolution(server_args, "radixkv", **narrowed)

@@ -190,6 +190,13 @@ def test_a_cpu_drafts_and_samples_as_the_models_would(serve, tmp_path):
 
 
 @pytest.mark.skipif(has_gpu(), reason="it tests the stand-ins for a GPU")
-def test_an_algorithm_that_needs_a_gpu_is_refused_by_name(serve):
-    with pytest.raises(ServerError, match="speculative-algorithm DSPARK needs a GPU; on a CPU, use NGRAM"):
-        serve(sglang=drafts.flags("DFLASH") | {"speculative-algorithm": "DSPARK"})
+@pytest.mark.parametrize(
+    ("algorithm", "model", "cause"),
+    [
+        ("DSPARK", "llama", "speculative-algorithm DSPARK needs a GPU; on a CPU, use NGRAM"),
+        ("NGRAM", "nemotron-h", "speculation on this model's states needs a GPU"),
+    ],
+)
+def test_what_needs_a_gpu_is_refused_by_name(serve, algorithm, model, cause):
+    with pytest.raises(ServerError, match=f"radixkv: error: {cause}"):
+        serve(model=model, sglang={"speculative-algorithm": algorithm})
