@@ -68,6 +68,8 @@ class MemoryIndex:
         self.levels = tuple(Leaves(self.history, self.rules, tier) for tier in ("gpu", "host-memory"))
         self.expiries: list[tuple[float, int]] = []  # a heap, with the id of each node that has an expiry
         self._most_expiries = 64
+        # Nodes whose resume point waits to be written. True once host memory has wanted its room.
+        self.unwritten: dict[Node, bool] = {}
 
     def update(
         self, node: Node, parent: Node, on_gpu: bool, in_host: bool, locked: bool, host_locked: bool
@@ -153,6 +155,8 @@ class MemoryIndex:
             # Holds are looked up only here, so they cost a request nothing.
             if node not in leased:
                 held, until_s = self.held(node, level)
+                if not held and not self.trimming and self.must_write_first(node, level):
+                    held, until_s = blocks, math.inf
                 if held == blocks:
                     leaves.queue(node, until_s)
                     leased.add(node)  # it comes up again only if nothing else is left
@@ -169,6 +173,18 @@ class MemoryIndex:
         """How many of the node's blocks are kept on `level` by a hold that ends in it, and until when."""
         state = node.state
         return (0, 0.0) if state.scope == PENDING_DELETE else self.holds.deepest(state.keys[:, 0], level)
+
+    def must_write_first(self, node: Node, level: int) -> bool:
+        """Whether an eviction should pass the node over until its resume point, now due, has been written."""
+        if level == HOST and node in self.unwritten:
+            self.unwritten[node] = True
+            return True
+        return False
+
+    def written(self, node: Node) -> None:
+        """The node's resume point has gone to the disk, or no longer needs to."""
+        if self.unwritten.pop(node, False) and node in self.levels[HOST]:
+            self.levels[HOST].queue(node)
 
     def end_leases(self) -> None:
         """Call this when holds change. A leaf that is still held is leased again when its turn comes."""

@@ -51,8 +51,12 @@ class PointRanking:
     def cheapest(self, nodes: Iterable[Node], level: int) -> tuple[Node | None, list[Node]]:
         """Of nodes given oldest first: the one to evict from `level`, and those that a hold needs."""
         worth = {node: self._worth(node, level) for node in nodes}
-        held = [node for node, value in worth.items() if value == _HELD]
-        return min(worth, key=worth.__getitem__, default=None), held
+        passed = [node for node, value in worth.items() if value == _HELD]
+        for node in sorted(worth, key=worth.__getitem__):
+            served = self._served(node, level)
+            if served is None or not self._index.must_write_first(served, level):
+                return node, passed
+        return next(iter(worth), None), passed
 
     def _worth(self, node: Node, level: int) -> float:
         if node.state.scope == PENDING_DELETE:

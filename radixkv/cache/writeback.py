@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from radixkv.cache.base import HOST, NVME, Clock, HostMemory, Node, Slots, Tier, UsedPath, Written, path_to
+from radixkv.cache.base import NVME, Clock, HostMemory, Node, Slots, Tier, UsedPath, Written, path_to
 from radixkv.cache.memory import MemoryIndex
 from radixkv.cache.points import is_shared
 from radixkv.cache.quarantine import Quarantine
@@ -21,6 +21,7 @@ from radixkv.store import Meta, Pages, Transfer
 
 # An offer beyond this many is forgotten. Its blocks are offered again at their next use.
 _MOST_OFFERS = 1024
+_MOST_DELAYED = 256
 _PROMPT_WRITE_S = 0.5
 # The resume point at a request's end waits this long for the next turn, which makes it needless on a disk.
 POINT_DELAY_S = 60.0
@@ -38,7 +39,6 @@ class _Write:
 class _Delayed(NamedTuple):
     visit: Visit
     due_s: float
-    host_evicted_tokens: int  # when it began to wait
 
 
 def _can_store(node: Node) -> bool:
@@ -64,7 +64,7 @@ class Writeback:
         self._offers: deque[tuple[Node, Visit]] = deque(maxlen=_MOST_OFFERS)
         self._writes: list[_Write] = []
         self._delayed: dict[Node, _Delayed] = {}  # oldest first
-        self._most_delayed = host_points // 2
+        self._most_delayed = min(host_points // 2, _MOST_DELAYED)
         self._oldest_is_prompt = True
         # A write locks its pages. The cap keeps a hung disk from locking the whole pool.
         self._most_blocks_in_flight = host.capacity_blocks // 2
@@ -96,16 +96,14 @@ class Writeback:
                 break
             self._offers.popleft()
             self._write(path, visit)
-        while self._delayed and self._has_room:
-            node, delayed = next(iter(self._delayed.items()))
-            if not (flush or self._is_due(delayed)):
-                break
+        for node in self._due(flush) if self._delayed else ():
             path = self._path_in_host_memory(node)
-            if any(step.write_through_pending_id is not None for step in path):
+            if not self._has_room or any(step.write_through_pending_id is not None for step in path):
                 break
-            del self._delayed[node]
+            visit = self._delayed[node].visit
+            self._end_delay(node)
             if path[-1:] == [node]:
-                self._write_point(path, delayed.visit, self._local)
+                self._write_point(path, visit, self._local)
 
     def settle(self, now_s: float, timeout_s: float) -> None:
         """Writes all that is queued or delayed, and waits for it."""
@@ -151,16 +149,19 @@ class Writeback:
     def _has_room(self) -> bool:
         return sum(write.blocks for write in self._writes) < self._most_blocks_in_flight
 
-    def _is_due(self, delayed: _Delayed) -> bool:
-        """A point is written early if host memory turns over so fast that it might be evicted first."""
-        evicted_blocks = (
-            self._index.evicted_tokens[HOST] - delayed.host_evicted_tokens
-        ) // self._index.layout.block_tokens
-        return (
-            self._now_s >= delayed.due_s
-            or len(self._delayed) > self._most_delayed
-            or evicted_blocks > self._host.capacity_blocks // 4
-        )
+    def _due(self, flush: bool) -> list[Node]:
+        """The delayed points whose time is up, that crowd host memory, or that an eviction has passed
+        over."""
+        excess = len(self._delayed) - self._most_delayed
+        return [
+            node
+            for position, (node, delayed) in enumerate(self._delayed.items())
+            if flush or position < excess or self._now_s >= delayed.due_s or self._index.unwritten[node]
+        ]
+
+    def _end_delay(self, node: Node) -> None:
+        if self._delayed.pop(node, None) is not None:
+            self._index.written(node)
 
     def _on_progress(self, writes: list[_Write], agreed: Sequence[int]) -> None:
         is_prompt, *done = agreed
@@ -207,16 +208,17 @@ class Writeback:
         if not self._index.has_points:
             return
         for count, node in enumerate(path, 1):
+            self._end_delay(node)  # if it is not among the points, this turn has gone on from it
             if count not in points:
-                self._delayed.pop(node, None)  # this turn has gone on from it
-            elif visit is not None and points[count] and self._local:
-                self._delayed.pop(node, None)
-                turnover = self._index.evicted_tokens[HOST]
-                self._delayed[node] = _Delayed(visit, self._now_s + POINT_DELAY_S, turnover)
-                self._write_point(path[:count], visit, [tier for tier in tiers if not tier.is_local])
-            else:
-                self._delayed.pop(node, None)
-                self._write_point(path[:count], visit, tiers)
+                continue
+            if visit is not None and points[count] and self._local:
+                self._delayed[node] = _Delayed(visit, self._now_s + POINT_DELAY_S)
+                self._index.unwritten[node] = False
+            self._write_point(
+                path[:count],
+                visit,
+                [tier for tier in tiers if not tier.is_local or node not in self._delayed],
+            )
 
     def _points_on(self, path: list[Node]) -> dict[int, bool]:
         """The resume points worth writing, each as a count of nodes, with whether it may wait.

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+from radixkv.cache.base import HOST
 from radixkv.cache.writeback import POINT_DELAY_S
 from radixkv.core.request import HoldRequest
 from radixkv.core.scope import Selector
@@ -127,3 +128,16 @@ def test_points_wait_no_longer_when_they_crowd_host_memory_or_the_cache_settles(
     assert after(rank, 1) == [1]
     rank.manager.settle(0.01)
     assert rank.tier.written_points == [1, 2, 3, 4, 5]
+
+
+def test_an_eviction_passes_over_a_waiting_point_and_makes_it_due():
+    rank = Rank(WITH_STATES)
+    index = rank.manager.index
+    waiting = rank.compute(TURN, points=[20])
+    after(rank, 1)
+    other = rank.compute([100], points=[1], memory_only=True)
+    for node in (waiting, other):
+        index.update(node, node.parent, False, True, False, False)
+    assert index.victim(HOST, 1) is other
+    assert after(rank, 1) == [20]
+    assert index.victim(HOST, 1) is waiting
