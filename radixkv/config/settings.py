@@ -21,6 +21,7 @@ Tier = Literal["gpu", "host-memory", "nvme", "remote"]
 Share = Literal["stage", "replica"]
 Eviction = Literal["lru-frequency", "lru"]
 Restore = Literal["auto", "always"]
+Compression = Literal["none", "int8"]
 
 DEFAULT_PORT = 30000
 DEFAULT_TIERS: tuple[Tier, ...] = ("gpu", "host-memory")
@@ -56,6 +57,8 @@ class KvCache(Section):
     block_size: int = Field(default=DEFAULT_BLOCK_TOKENS, ge=1, le=1024)
     eviction: Annotated[Eviction, one_of(Eviction)] = "lru-frequency"
     restore: Annotated[Restore, one_of(Restore)] = "auto"
+    compression: Annotated[Compression, one_of(Compression)] = "none"
+    quality_sample: float = Field(default=0.0, ge=0, le=1)
     gpu: Pool = Pool()
     host_memory: HostMemory = HostMemory()
     nvme: Nvme
