@@ -10,6 +10,7 @@ from pathlib import Path
 from pydantic import JsonValue
 
 from radixkv.config import Settings
+from radixkv.config.tenants import SHARED_LIMITS
 
 VARIABLE = "RADIXKV_RUNTIME"
 
@@ -49,7 +50,7 @@ def shared_digest() -> bytes:
     if cache.remote and "remote" in cache.tiers:
         parts.append(cache.remote.timeout_s)
     spaces = settings().namespaces
-    parts.append({name: spaces[name].model_dump(mode="json", exclude={"api_keys"}) for name in spaces})
+    parts.append({name: spaces[name].model_dump(mode="json", include={*SHARED_LIMITS}) for name in spaces})
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).digest()
 
 

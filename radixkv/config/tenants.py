@@ -14,7 +14,8 @@ from radixkv.config.size import Size
 LOCAL_TIERS = ("gpu", "host-memory", "nvme")
 # With these, SGLang itself writes a request's KV or its text to a disk.
 WRITING_FLAGS = ("hicache-storage-backend", "log-requests", "crash-dump-folder", "export-metrics-to-file")
-_LIMITS = {"quota": "quota", "reserved": "reserved", "ttl_s": "ttl", "memory_only": "memory-only"}
+# What the tenants of one namespace have in common: each field, with its key.
+SHARED_LIMITS = {"quota": "quota", "reserved": "reserved", "ttl_s": "ttl", "memory_only": "memory-only"}
 
 
 def _name(text: str) -> str:
@@ -35,6 +36,10 @@ class Tenant(Section):
     reserved: dict[str, Size] = Field(default_factory=dict)
     ttl_s: Duration | None = Field(default=None, alias="ttl")
     memory_only: bool = False
+    # These three are each tenant's own, even in a shared namespace.
+    weight: float = Field(default=1.0, ge=0.001, le=1000)
+    concurrent_requests: int | None = Field(default=None, ge=1, le=10**6)
+    tokens_per_minute: int | None = Field(default=None, ge=1, le=10**12)
 
     @field_validator("api_keys", mode="before")
     @classmethod
@@ -71,11 +76,11 @@ def namespaces(tenants: Mapping[str, Tenant]) -> dict[str, Tenant]:
     spaces: dict[str, Tenant] = {}
     for name, tenant in tenants.items():
         space = spaces.get(tenant.namespace, tenant)
-        given = {field: getattr(tenant, field) for field in _LIMITS if getattr(tenant, field)}
+        given = {field: getattr(tenant, field) for field in SHARED_LIMITS if getattr(tenant, field)}
         for field, value in given.items():
             if getattr(space, field) and getattr(space, field) != value:
                 cause = f"differs from another tenant's in the namespace '{tenant.namespace}'; set it once"
-                raise ConfigError(cause, f"tenants.{name}.{_LIMITS[field]}")
+                raise ConfigError(cause, f"tenants.{name}.{SHARED_LIMITS[field]}")
         spaces[tenant.namespace] = space.model_copy(update=given)
     return spaces
 
