@@ -1,8 +1,10 @@
 """Reads a running server's own routes."""
 
 import os
+from collections.abc import Mapping
 
 import httpx
+import msgspec
 import orjson
 
 from radixkv.cli._terminal import BadInput
@@ -55,6 +57,28 @@ class ServerClient:
         except (httpx.HTTPError, httpx.InvalidURL, UnicodeError, OverflowError) as error:
             raise BadInput(f"cannot reach {self}: {error}") from None
         return bytes(body)
+
+    def call(
+        self,
+        method: str,
+        route: str,
+        body: object = None,
+        timeout_s: float | None = 30,
+        headers: Mapping[str, str] | None = None,
+    ) -> tuple[int, JsonObject]:
+        """Sends JSON, and returns the status and the JSON of the reply. Raises BadInput."""
+        headers = {**self.headers(), **(headers or {})}
+        timeout = httpx.Timeout(timeout_s, connect=10)
+        try:
+            reply = httpx.request(method, self._base + route, json=body, headers=headers, timeout=timeout)
+        except (httpx.HTTPError, httpx.InvalidURL, UnicodeError, OverflowError) as error:
+            raise BadInput(f"cannot reach {self}: {error}") from None
+        if reply.status_code in (401, 403):
+            raise self.key_problem()
+        try:
+            return reply.status_code, msgspec.json.decode(reply.content, type=JsonObject)
+        except msgspec.DecodeError:
+            raise BadInput(f"{self}{route} answered {reply.status_code}, and not in JSON") from None
 
     def stats(self) -> JsonObject:
         try:

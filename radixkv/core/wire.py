@@ -12,6 +12,8 @@ RESIDENCY_ROUTE = "/radixkv/holdings"
 ROOT_ROUTE = f"{RESIDENCY_ROUTE}/root"
 STATS_ROUTE = f"{RESIDENCY_ROUTE}/stats"
 TOKENIZER_ROUTE = f"{RESIDENCY_ROUTE}/tokenizer"
+VERSIONS_ROUTE = f"{RESIDENCY_ROUTE}/versions"
+RECORD_ROUTE = f"{RESIDENCY_ROUTE}/record"
 # "NUMBER [TOKENS TO COMPUTE]". The replica lists the number in its load, so no router counts a request twice.
 TICKET_HEADER = "x-radixkv-ticket"
 KEY_HEADERS = ("authorization", "x-api-key", "x-goog-api-key")
@@ -44,6 +46,7 @@ class Status(msgspec.Struct, tag=True):
     bootstrap_port: int | None = None
     speeds: Speeds = Speeds()
     requests: list[tuple[int, int]] = []  # the ticket, or 0, and the tokens still to prefill
+    records: dict[str, str] = {}  # for each kind of `Record` that it keeps, a digest of their versions
 
 
 class Change(msgspec.Struct, tag=True):
@@ -65,6 +68,14 @@ class RootQuery(msgspec.Struct, frozen=True):
     cache_salt: str | None = None
     model: str | None = None
     lora_path: str | None = None
+
+
+class Record(msgspec.Struct, frozen=True):
+    """A pin or a named cache on its way to another replica, as JSON. The highest version wins."""
+
+    version_s: float  # when it was last changed
+    until_s: float  # after this no version of it is valid, so it may be forgotten
+    content: JsonObject | None  # None once it has been deleted
 
 
 decode = msgspec.msgpack.Decoder(Status | Change).decode
