@@ -50,6 +50,7 @@ class ServerState:
         self.placement: GroupPlacement | None = None  # in prod, with several data-parallel groups
         self.engine: messages.Started | None = None
         self.observer: Observer | None = None
+        self.record_digests: Callable[[], dict[str, str]] = dict  # of pins and named caches, for routers
         mode = settings.kv_cache.mode
         self.stats = Stats(mode, lambda: self.observer.log.dropped if self.observer else 0, settings.tenants)
         self._on_event: list[Callable[[messages.Event], None]] = []
