@@ -22,6 +22,7 @@ from radixkv.config.flags import (
 from radixkv.config.loader import checked
 from radixkv.config.parallel import Parallelism
 from radixkv.config.section import HIDING
+from radixkv.core import namespaces
 from radixkv.engine import cpu, cuda, home
 from radixkv.launch import checkpoint, checks, command_line, model, sizes, supervisor
 from radixkv.launch.report import reporting_faults, say
@@ -65,7 +66,7 @@ def _stand_in_home(cleanup: ExitStack) -> dict[str, str]:
 def _check(settings: Settings, on_cpu: bool) -> tuple[Settings, Flags]:
     """All that can be checked without writing or downloading anything."""
     flags = server_flags(settings, cpu.FLAGS if on_cpu else None)
-    checks.check_tenant_ids(settings)
+    namespaces.check_ids(settings)
     checks.check_paths(settings)
     checks.check_extras(settings, flags)
     folder = checkpoint.folder_of(settings.model, flags.get("revision"))

@@ -14,8 +14,6 @@ from radixkv import semantic
 from radixkv.config import ConfigError, Settings, disk, roles
 from radixkv.config.document import Document
 from radixkv.config.flags import Flags
-from radixkv.config.tenants import first_tenants
-from radixkv.core.scope import tenant_id
 
 TESTED_SGLANG = ("0.5.23", "1.0.1")
 ALLOW_UNTESTED = "RADIXKV_ALLOW_UNTESTED_SGLANG"
@@ -38,15 +36,6 @@ def check_extras(settings: Settings, flags: Flags) -> None:
         raise ConfigError(f"Mooncake carries the KV between replicas; {cause}", "sglang.disaggregation-mode")
     if settings.semantic_cache.mode != "off" and (problem := semantic.missing_extra()):
         raise ConfigError(problem, "semantic-cache.mode")
-
-
-def check_tenant_ids(settings: Settings) -> None:
-    """Refuses two namespaces with one id, since one's TTL and invalidations would hit the other's blocks."""
-    owners = {0: "requests that have no tenant"}
-    for namespace, name in sorted(first_tenants(settings.tenants).items()):
-        if (owner := owners.setdefault(tenant_id(namespace), f"'{namespace}'")) != f"'{namespace}'":
-            cause = f"its namespace has the same 32-bit id as {owner}; give it another 'namespace'"
-            raise ConfigError(cause, f"tenants.{name}")
 
 
 def check_ports(host: str, ports: Mapping[str, int]) -> None:

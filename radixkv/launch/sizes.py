@@ -13,7 +13,7 @@ from radixkv.config.flags import Flags
 from radixkv.config.geometry import STAGING_RATIO
 from radixkv.config.parallel import Parallelism
 from radixkv.config.size import format_bytes
-from radixkv.config.tenants import first_tenants
+from radixkv.core.namespaces import check_shares
 from radixkv.engine import cuda
 from radixkv.launch import checkpoint, memory
 
@@ -44,7 +44,7 @@ def check(
     if "gpu" in sizes and "host-memory" in sizes:
         _check_host_exceeds_gpu(sizes["gpu"], sizes["host-memory"], token_bytes, parallelism.groups)
     if token_bytes and sizes:
-        _check_shares(settings, {tier: size.tokens(token_bytes) for tier, size in sizes.items()}, token_bytes)
+        check_shares(settings, {tier: size.tokens(token_bytes) for tier, size in sizes.items()}, token_bytes)
 
     # Shadow allocates no tier, so it may ask about hardware that has not been bought yet.
     local_bytes = {
@@ -140,28 +140,6 @@ def _check_numa_nodes(pools: Claim, flags: Flags) -> None:
                 f" has {format_bytes(limit.size_bytes)}; to use every node, set SGLANG_AUTO_NUMA_BIND=0",
                 pools.key,
             )
-
-
-def _check_shares(settings: Settings, tier_tokens: dict[str, int], token_bytes: int) -> None:
-    """Sizes in one unit were compared when the file was read."""
-    left, first_names = dict(tier_tokens), first_tenants(settings.tenants)
-    block = settings.kv_cache.block_size
-    rate = f"at {token_bytes:,} bytes per token"
-    for namespace, limits in settings.namespaces.items():
-        name = first_names[namespace]
-        for tier, quota in limits.quota.items():
-            if quota.tokens(token_bytes) < block:
-                cause = f"{quota} is less than one block of {block} tokens, {rate}"
-                raise ConfigError(cause, f"tenants.{name}.quota.{tier}")
-        for tier, share in limits.reserved.items():
-            tokens, key = share.tokens(token_bytes), f"tenants.{name}.reserved.{tier}"
-            if tier in limits.quota and tokens > limits.quota[tier].tokens(token_bytes):
-                raise ConfigError(f"{share} is more than the quota of {limits.quota[tier]}, {rate}", key)
-            if tier in left:
-                left[tier] -= tokens
-                if left[tier] < 0:
-                    cause = f"the reserved shares add up to more than the tier's {tier_tokens[tier]:,} tokens"
-                    raise ConfigError(f"{cause}, {rate}", key)
 
 
 def _check_host_exceeds_gpu(gpu: Size, host: Size, token_bytes: int | None, groups: int) -> None:
