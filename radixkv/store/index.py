@@ -84,6 +84,10 @@ class Index:
         """Which of the blocks can be read now."""
         return self._valid(self.find(keys[:, 0]), keys)
 
+    def holds_ids(self, ids: Ids) -> NDArray[np.bool_]:
+        """As `holds`, for blocks of which only the ids are known."""
+        return self.states[self.find(ids)] == VALID
+
     def _valid(self, slots: Slots, keys: Keys) -> NDArray[np.bool_]:
         return (self.states[slots] == VALID) & (self.key_tails[slots] == keys[:, 1])
 

@@ -109,6 +109,11 @@ class NvmeStore:
         with self._queue.lock:
             return self._index.holds(keys) if self.available else np.zeros(len(keys), np.bool_)
 
+    def holds_ids(self, ids: Ids) -> NDArray[np.bool_]:
+        """As `holds`, by id alone. That is good enough for a report, and not for a read."""
+        with self._queue.lock:
+            return self._index.holds_ids(ids) if self.available else np.zeros(len(ids), np.bool_)
+
     def get(self, keys: Keys, pages: Pages) -> Transfer:
         """Reads the leading blocks that are here. Pages past `blocks` may be left holding anything."""
         pages.require(keys, self.block_bytes)
