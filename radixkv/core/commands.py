@@ -88,6 +88,27 @@ class Digest(_Command):
     input_ids: list[int]
 
 
+class Locate(_Command):
+    """Asks where prefixes lie, and changes nothing. Answers with "places", a `Place` for each path.
+
+    Until it does, send the same ticket again with no paths.
+    """
+
+    ticket: int
+    paths: list[bytes] = []  # the keys of each prefix's blocks
+    # Without a namespace only the keys' ids are known, so the remote tier is not asked.
+    namespace: str | None = None
+    lora_id: str | None = None
+
+
+class Place(msgspec.Struct):
+    """Where one prefix lies."""
+
+    tiers: dict[str, int]  # its usable blocks, each credited to the highest tier that holds it
+    no_resume_point: int = 0  # further blocks that are cached, and lie beyond the last resume point
+    silent_tiers: list[str] = []  # those that did not answer
+
+
 class Watch(_Command):
     """Starts `Residency` events, with a complete one, or stops them."""
 
@@ -106,6 +127,7 @@ Command = (
     | Evict
     | Check
     | Digest
+    | Locate
     | Watch
 )
 
