@@ -3,6 +3,7 @@
 import msgspec
 
 from radixkv.config.json_types import JsonObject
+from radixkv.core.namespaces import NamespaceLimits
 
 # A rank's answer. One that failed has "error", a sentence, and "status", the HTTP status that suits it.
 Result = JsonObject
@@ -58,6 +59,14 @@ class Invalidate(_Command):
     namespace: str | None = None
     adapter: str | None = None
     prefix: TokenPrefix | None = None
+    extra_keys: dict[str, str] = {}  # takes `prefix` from these namespaces instead, each with its extra key
+
+
+class SetTenants(_Command):
+    """Replaces the limits of all namespaces."""
+
+    time_s: float
+    namespaces: dict[str, NamespaceLimits]
 
 
 class CountErasures(_Command):
@@ -121,6 +130,7 @@ Command = (
     | PutHold
     | ReleaseHold
     | Invalidate
+    | SetTenants
     | CountErasures
     | ReportTiers
     | SwitchNvme
