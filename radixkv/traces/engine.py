@@ -24,6 +24,9 @@ class EngineProfile(msgspec.Struct, frozen=True, omit_defaults=True):
     parts: tuple[Part, ...] = ()  # may be left out for a model without resume points
     point_grid_tokens: _Small = 0
     lookahead_tokens: _Small = 0
+    # What each earlier token adds to the time that one token's prefill takes.
+    attention_s: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0.0
+    decode_tokens_per_s: Annotated[float, msgspec.Meta(gt=0)] | None = None  # of one request
 
     def __post_init__(self) -> None:
         sizes = [size for p in self.parts for size in (p.token_bytes, p.point_bytes, p.window_tokens)]
@@ -40,6 +43,8 @@ class EngineProfile(msgspec.Struct, frozen=True, omit_defaults=True):
         groups: int = 1,
         gpu_tokens: int | None = None,
         prefill_tokens_per_s: float | None = None,
+        attention_s: float = 0.0,
+        decode_tokens_per_s: float | None = None,
     ) -> "EngineProfile":
         return cls(
             model=model,
@@ -52,6 +57,8 @@ class EngineProfile(msgspec.Struct, frozen=True, omit_defaults=True):
             parts=layout.parts if layout.point_bytes else (),
             point_grid_tokens=layout.point_grid_tokens,
             lookahead_tokens=layout.lookahead_tokens,
+            attention_s=attention_s,
+            decode_tokens_per_s=decode_tokens_per_s,
         )
 
     def layout(self, block_tokens: int) -> KvLayout:
