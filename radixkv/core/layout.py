@@ -34,11 +34,21 @@ class KvLayout(msgspec.Struct, frozen=True):
     point_grid_tokens: int = 0
     # 1 under EAGLE and MTP, where the draft's KV for a block also depends on the token after it.
     lookahead_tokens: int = 0
+    # With compression: the same parts, at the sizes that they have below the GPU.
+    packed: tuple[Part, ...] = ()
 
     @classmethod
     def plain(cls, block_tokens: int, token_bytes: int) -> "KvLayout":
         """The layout of a model in which every layer attends to every token."""
         return cls(block_tokens, (Part(KV, token_bytes),))
+
+    @property
+    def stored(self) -> "KvLayout":
+        """The layout in host memory and in the stores. Without compression it is this one."""
+        return msgspec.structs.replace(self, parts=self.packed, packed=()) if self.packed else self
+
+    def on(self, tier: str) -> "KvLayout":
+        return self if tier == "gpu" else self.stored
 
     @property
     def token_bytes(self) -> int:
@@ -57,7 +67,8 @@ class KvLayout(msgspec.Struct, frozen=True):
     @property
     def point_blocks(self) -> int:
         """The room that a resume point takes in a store, which cuts it into pieces of one block's size."""
-        return -(-self.point_bytes // self.block_bytes) if self.point_bytes else 0
+        stored = self.stored
+        return -(-stored.point_bytes // stored.block_bytes) if self.point_bytes else 0
 
     def blocks_in(self, tokens: int) -> int:
         """How many whole blocks a prefix of this many tokens determines."""

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from radixkv.config.geometry import DEFAULT_BLOCK_TOKENS
 from radixkv.config.json_types import JsonObject
+from radixkv.core import packing
 from radixkv.core.layout import KV, KvLayout, Part
 
 CONFIG_FILE = "config.json"
@@ -103,13 +104,14 @@ def layout_of(
     mtp: bool = False,
     draft: JsonObject | None = None,
     lookahead_tokens: int = 0,
+    compression: str = "none",
 ) -> KvLayout:
     """The layout of one data-parallel group of `ranks` ranks. Raises UnknownShapeError.
 
     What ranks repeat (an MLA latent, an index, too few KV heads) counts once for each rank. The dtypes are
     SGLang's flags, with None for `auto`. `windows` says whether sliding-window layers have a pool of their
     own, and None leaves that to the installed SGLang. `mtp` adds the model's own prediction layers, and
-    `draft` the layers of another model.
+    `draft` the layers of another model. With `compression`, the layout's `stored` has the packed sizes.
     """
     model_bytes = _element_bytes(dtype) or 2  # under `auto`, SGLang runs even a float32 checkpoint in 16 bits
     kv_bytes = _element_bytes(kv_dtype) or (1 if _chooses_fp8_kv(config) else model_bytes)
@@ -120,29 +122,41 @@ def layout_of(
         full, window = sorted(full + window), []
     if not full:
         raise UnknownShapeError("none of its layers attends to every token")
-    parts = [Part(KV, model.attention_bytes(full))]
-    if index_bytes := model.index_bytes(full, model_bytes):
-        parts.append(Part("indexer", index_bytes))
-    if draft is not None:
-        parts.append(Part("draft", _TextModel(draft, ranks, kv_bytes).draft_bytes(model_bytes, mtp)))
-    elif mtp:
-        parts.append(Part("draft", model.mtp_bytes(model_bytes)))
-    if window:
-        tokens = math.ceil(model.window_tokens() / block_tokens) * block_tokens
-        parts.append(Part("window", 0, tokens * model.attention_bytes(window, _WINDOW), tokens))
+    states = model.layers(_STATE)
+
+    def parts(packed_block_tokens: int = 0) -> tuple[Part, ...]:
+        sized = _TextModel(config, ranks, kv_bytes, packed_block_tokens)
+        found = [Part(KV, sized.attention_bytes(full))]
+        if index_bytes := sized.index_bytes(full, model_bytes):
+            found.append(Part("indexer", index_bytes))
+        if draft is not None:
+            drafting = _TextModel(draft, ranks, kv_bytes, packed_block_tokens)
+            found.append(Part("draft", drafting.draft_bytes(model_bytes, mtp)))
+        elif mtp:
+            found.append(Part("draft", sized.mtp_bytes(model_bytes)))
+        if window:
+            tokens = math.ceil(sized.window_tokens() / block_tokens) * block_tokens
+            found.append(Part("window", 0, tokens * sized.attention_bytes(window, _WINDOW), tokens))
+        if states:
+            layer_bytes = sized.state_bytes(model_bytes, _element_bytes(state_dtype))
+            found.append(Part("state", 0, len(states) * layer_bytes))
+        return tuple(found)
+
     grid_tokens = 0
-    if states := model.layers(_STATE):
-        layer_bytes = model.state_bytes(model_bytes, _element_bytes(state_dtype))
-        parts.append(Part("state", 0, len(states) * layer_bytes))
+    if states:
         grid_tokens = math.lcm(model.state_chunk_tokens(), block_tokens)
         lookahead_tokens = 0  # SGLang's tree does not look ahead for a model with states
-    return KvLayout(block_tokens, tuple(parts), grid_tokens, lookahead_tokens)
+    packs = compression != "none" and not packing.obstacle(kv_bytes, block_tokens)
+    return KvLayout(
+        block_tokens, parts(), grid_tokens, lookahead_tokens, parts(block_tokens) if packs else ()
+    )
 
 
 class _TextModel:
     """The text model of a config, as it is split over ranks. Every size counts all the ranks."""
 
-    def __init__(self, config: JsonObject, ranks: int, kv_bytes: int) -> None:
+    def __init__(self, config: JsonObject, ranks: int, kv_bytes: int, packed_block_tokens: int = 0) -> None:
+        """With `packed_block_tokens`, attention KV has the size that it has in packed blocks that long."""
         text = config
         for key in _TEXT_KEYS:
             text = _section(text, key) or text
@@ -152,7 +166,7 @@ class _TextModel:
             self._text |= defaults if model_type.startswith(start) else {}
         self._text |= {key: value for key, value in text.items() if value is not None}
         self._family = re.sub("[^a-z0-9]", "", f"{config.get('architectures')} {model_type}".lower())
-        self._ranks, self._kv_bytes = ranks, kv_bytes
+        self._ranks, self._kv_bytes, self._packed_block_tokens = ranks, kv_bytes, packed_block_tokens
         if unsized := [key for key in _UNSIZED_KEYS if self._text.get(key)]:
             raise UnknownShapeError(f"the effect of its `{unsized[0]}` is not known")
         if family := _UNSIZED_FAMILIES.search(self._family):
@@ -177,14 +191,21 @@ class _TextModel:
 
     def attention_bytes(self, layers: list[int], kind: str = _FULL) -> int:
         """A token's KV in the pool that these layers share."""
+        rank_bytes = len(layers) * self._layer_bytes(kind)
+        if self._packed_block_tokens:
+            rank_bytes = packing.token_bytes(rank_bytes, self._kv_bytes, self._packed_block_tokens)
+        return rank_bytes * self._ranks
+
+    def _layer_bytes(self, kind: str) -> int:
+        """One rank's share of a token's KV in one layer."""
         if self._text.get("kv_lora_rank") and self._text.get("use_mla", True):
-            return len(layers) * self._ranks * self._latent_bytes()
+            return self._latent_bytes()
         # A window layer that has no pool of its own takes the room of a full layer.
         shapes = {self._heads(layer, kind) for layer in self.layers(kind)} - {None}
         if len(shapes) > 1:
             raise UnknownShapeError("its layers differ in KV heads, and SGLang's pool has one shape")
         heads, width = (shapes.pop() if shapes else None) or self._usual_heads()
-        return len(layers) * max(heads // self._ranks, 1) * self._ranks * width * self._kv_bytes
+        return max(heads // self._ranks, 1) * width * self._kv_bytes
 
     def index_bytes(self, layers: list[int], model_bytes: int) -> int:
         """A token's keys in the index of a sparse model; 0 for any other."""

@@ -9,6 +9,7 @@ from radixkv.config import ConfigError, Settings
 from radixkv.config.errors import quoted
 from radixkv.config.flags import Flags
 from radixkv.config.json_types import JsonObject
+from radixkv.core import packing
 from radixkv.core.layout import KvLayout
 from radixkv.core.model_shape import CONFIG_FILE, QUANTIZATION_FILE, layout_of, read_config
 
@@ -38,6 +39,7 @@ def layout(settings: Settings, flags: Flags) -> KvLayout | None:
             mtp=algorithm in _LOOKS_AHEAD,
             draft=draft,
             lookahead_tokens=int(algorithm in _LOOKS_AHEAD),
+            compression="int8" if packing.is_on(settings.kv_cache) else "none",
         )
     except (ValueError, TypeError):
         return None

@@ -19,7 +19,8 @@ def table(engine: Started, cache: KvCache) -> str:
     points = f" and {format_bytes(layout.point_bytes)} per resume point" if layout.point_bytes else ""
     groups = f", in each of {engine.groups} data-parallel groups" if engine.groups > 1 else ""
     would = " (shadow mode: modelled, not allocated)" if cache.mode == "shadow" else ""
-    lines = [f"radixkv tiers, at {layout.token_bytes:,} bytes per token{points}{groups}{would}:"]
+    packed = f" ({layout.stored.token_bytes:,} as int8 below the GPU)" if layout.packed else ""
+    lines = [f"radixkv tiers, at {layout.token_bytes:,} bytes per token{packed}{points}{groups}{would}:"]
     for tier, tokens in engine.capacities.items():
         if tier == "remote" and cache.remote is not None:
             lines.append(f"  {tier:<12}{cache.remote.name}")
@@ -38,8 +39,9 @@ def figures(
     engine: Started, groups: Sequence[Sequence[JsonObject]], namespaces: Mapping[str, Tenant]
 ) -> dict[str, JsonObject]:
     """Each tier's figures for the whole replica, from those of each rank of each group."""
-    layout, tiers = engine.layout, {}
+    tiers = {}
     for name, capacity_tokens in engine.capacities.items():
+        layout = engine.layout.on(name)
         shares = [[rank.get(name, {}) for rank in ranks] for ranks in groups]
         tier: JsonObject = {"capacity_tokens": capacity_tokens * engine.groups, "used_tokens": 0}
         tier |= {"evicted_tokens_total": 0} | _combined(shares)
@@ -85,7 +87,7 @@ def _is_each_ranks_own(key: str) -> bool:
 
 
 def _capacity_bytes(engine: Started, tier: str) -> int:
-    layout = engine.layout
+    layout = engine.layout.on(tier)
     return engine.capacities[tier] * layout.token_bytes + engine.points.get(tier, 0) * layout.point_bytes
 
 
