@@ -126,6 +126,7 @@ class _ReplicaRoutes:
             remote=server.shares_remote,
             speeds=server.load.speeds(),
             requests=server.load.requests(),
+            records=server.record_digests(),
             **roles.describe(self._settings),
         )
 
