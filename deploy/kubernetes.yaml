@@ -35,7 +35,8 @@ kind: StatefulSet
 metadata: {name: radixkv-replica}
 spec:
   serviceName: radixkv-replica
-  replicas: 2  # the routers' arguments name each
+  replicas: 2  # scale it at any time: the routers follow the Service's addresses
+  minReadySeconds: 10  # in a rollout, time for a replica to be given the pins and named caches
   podManagementPolicy: Parallel
   selector:
     matchLabels: {app: radixkv-replica}
@@ -73,6 +74,14 @@ spec:
         resources:
           requests: {storage: 1Ti}
 ---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata: {name: radixkv-replica}
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels: {app: radixkv-replica}
+---
 apiVersion: v1
 kind: Service
 metadata: {name: radixkv}
@@ -100,8 +109,7 @@ spec:
           command: [radixkv, route]
           args:
             - --host=0.0.0.0
-            - replica-0=radixkv-replica-0.radixkv-replica:30000
-            - replica-1=radixkv-replica-1.radixkv-replica:30000
+            - --dns=radixkv-replica:30000
           env:
             - name: RADIXKV_ADMIN_KEY
               valueFrom:

@@ -4,7 +4,6 @@ import asyncio
 import ipaddress
 import logging
 import os
-import re
 import signal
 import sys
 from collections.abc import Awaitable, Callable
@@ -14,15 +13,15 @@ import click
 import uvloop
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
-from yarl import URL
 
 from radixkv.cli._terminal import BadInput
 from radixkv.config import ConfigError, Size, load
-from radixkv.config.errors import quoted
 from radixkv.config.flags import server_flags
 from radixkv.core.layout import KvLayout
 from radixkv.launch.model import layout
+from radixkv.stage import hosts as stage_hosts
 from radixkv.stage.hosts import Host
+from radixkv.stage.members import MOST_HOSTS
 from radixkv.stage.proxy import Canary
 from radixkv.stage.router import Router
 from radixkv.stage.shadowing import Shadowing
@@ -30,35 +29,21 @@ from radixkv.traces.lines import TraceError
 from radixkv.traces.request_tokens import ModelTokenizer
 
 ADMIN_KEY_VARIABLE = "RADIXKV_ADMIN_KEY"
-_MOST_HOSTS = 256
 _DRAIN_S = 60.0
 
 
 def parse_host(text: str, *, foreign: bool = False) -> Host:
-    named = re.match(r"([^=:/]*)=", text)
-    name, address = (named[1].strip(), text[named.end() :].strip()) if named else (None, text.strip())
     try:
-        url = URL(address if "://" in address else f"http://{address}")
-        valid = url.scheme in ("http", "https") and url.port and re.fullmatch(r"[\w.:-]+", url.raw_host or "")
-    except ValueError:
-        valid = False
-    # Not echoed if it may hold a password.
-    if not valid or url.user or url.password or url.query_string or url.fragment:
-        shown = "an address" if "@" in text or "?" in text else quoted(text)
-        raise BadInput(f"{shown} is not of the form [NAME=]http://HOST:PORT")
-    if name is not None and not re.fullmatch(r"[\w.-]{1,64}", name, re.ASCII):
-        raise BadInput(f"{quoted(name)} is not a name: use up to 64 letters, digits, dots and dashes")
-    url = url.with_path(url.path.rstrip("/").removesuffix("/v1"))
-    return Host(name=name or url.raw_authority, url=url, foreign=foreign)
+        return stage_hosts.parse_host(text, foreign=foreign)
+    except ValueError as error:
+        raise BadInput(error) from None
 
 
 def _canary(_context: object, _option: object, text: str | None) -> Canary | None:
-    if text is None:
-        return None
-    found = re.fullmatch(r"\s*([\w.-]+)\s*=\s*([0-9]+(?:\.[0-9]+)?)\s*%\s*", text.lower(), re.ASCII)
-    if not found or float(found[2]) > 100:
-        raise click.BadParameter("expected a release id from `radixkv hosts` and a share, as in 3f2a9c=10%")
-    return Canary(found[1], float(found[2]) / 100)
+    try:
+        return None if text is None else Canary.parse(text)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
 
 
 def _body_bytes(_context: object, _option: object, text: str) -> int:
@@ -79,6 +64,7 @@ def listening(command: Callable[..., None]) -> Callable[..., None]:
 @click.command("route")
 @click.argument("replicas", metavar="[[NAME=]URL]...", nargs=-1)
 @listening
+@click.option("--dns", metavar="NAME:PORT", multiple=True, help="Each address of this name is a replica.")
 @click.option("--server", "servers", metavar="NAME=URL", multiple=True, help="A server that is not radixkv.")
 @click.option(
     "--shadow",
@@ -92,6 +78,7 @@ def command(
     replicas: tuple[str, ...],
     address: str,
     port: int,
+    dns: tuple[str, ...],
     servers: tuple[str, ...],
     shadow: Path | None,
     canary: Canary | None,
@@ -102,14 +89,14 @@ def command(
     If the replicas have an admin key, put it in RADIXKV_ADMIN_KEY. It also guards the router's own routes.
     """
     hosts = [*map(parse_host, replicas), *(parse_host(server, foreign=True) for server in servers)]
-    if not 1 <= len(hosts) <= _MOST_HOSTS:
-        raise BadInput(f"name from 1 to {_MOST_HOSTS} replicas, as in: radixkv route 127.0.0.1:30001")
+    if not 1 <= len(hosts) + len(dns) <= MOST_HOSTS:
+        raise BadInput(f"name from 1 to {MOST_HOSTS} replicas, as in: radixkv route 127.0.0.1:30001")
     if len({host.name for host in hosts}) < len(hosts) or len({host.url for host in hosts}) < len(hosts):
         raise BadInput("a name or an address is given twice")
     if shadow and not servers:
         raise BadInput("--shadow is for servers named with --server; a replica has `mode: shadow`")
     key = os.environ.get(ADMIN_KEY_VARIABLE, "").strip()
-    router = Router(hosts, key, canary, most_body_bytes=max_body_size)
+    router = Router(hosts, key, canary, most_body_bytes=max_body_size, services=list(map(parse_host, dns)))
     check(router, address, port, f"put the replicas' admin key in {ADMIN_KEY_VARIABLE}")
     if shadow:
         _add_shadowing(router, shadow)
@@ -121,7 +108,7 @@ def check(router: Router, address: str, port: int, remedy: str) -> None:
         raise BadInput("the admin key holds characters that an HTTP header cannot")
     if not router.admin_key and not _is_loopback(address):
         raise BadInput(f"to listen on {address}, {remedy}")
-    for host in router.hosts:
+    for host in router.hosts + router.services:
         name = host.url.host or ""
         if host.url.port == port and (name == address or (_is_loopback(name) and _is_loopback(address))):
             raise BadInput(f"{host.name} is the router's own address; choose another --port")
@@ -150,10 +137,10 @@ def _add_shadowing(router: Router, file: Path) -> None:
         router.tokenizer = ModelTokenizer(settings.model)
     except (ConfigError, TraceError) as error:
         raise BadInput(error) from None
-    cache, token_bytes = settings.kv_cache, known.token_bytes
+    cache = settings.kv_cache
     capacities: dict[str, int] = {}
     for tier, section in (("gpu", cache.gpu), ("host-memory", cache.host_memory), ("nvme", cache.nvme)):
-        size = section.size
+        size, token_bytes = section.size, known.on(tier).token_bytes
         # Host memory repeats the GPU's contents, so it can stand for a GPU pool of unknown size.
         if tier not in cache.tiers or (tier == "gpu" and size is None and "host-memory" in cache.tiers):
             continue

@@ -1,6 +1,5 @@
 """`radixkv stage`: replicas and their router, on one machine."""
 
-import asyncio
 import ctypes
 import os
 import signal
@@ -15,6 +14,7 @@ from radixkv.cli._terminal import BadInput
 from radixkv.config import ConfigError, Settings, load
 from radixkv.config.flags import canonical
 from radixkv.stage.router import Router
+from radixkv.stage.supervisor import NotStartedError, Process, Supervisor
 
 _PR_SET_PDEATHSIG = 1
 
@@ -27,47 +27,48 @@ def command(file: Path, count: int, address: str, port: int) -> None:
     """Start replicas with the settings in FILE, on the ports after the router's, and route to them.
 
     In FILE, ${RADIXKV_PORT} is each replica's port and ${RADIXKV_REPLICA} its number, from 0.
+    A replica that dies is started again.
     """
     variables = [{"RADIXKV_REPLICA": str(n), "RADIXKV_PORT": str(port + 1 + n)} for n in range(count)]
     replicas = [_settings(file, own) for own in variables]
     if len({port, *(settings.port for settings in replicas)}) <= count:
         raise BadInput(f"{file}: each replica needs a port of its own; write `port: ${{RADIXKV_PORT}}`")
-    flags = {canonical(name): value for name, value in replicas[0].sglang.items()}
     hosts = [route.parse_host(f"replica-{n}={_address(settings)}") for n, settings in enumerate(replicas)]
-    key = str(flags.get("admin-api-key") or flags.get("api-key") or "")
-    router = Router(hosts, key, most_body_bytes=replicas[0].max_body_size.amount)
+    router = Router(hosts, _contact(replicas[0])[1], most_body_bytes=replicas[0].max_body_size.amount)
     route.check(router, address, port, f"set sglang.admin-api-key in {file}")
-    children: list[subprocess.Popen[bytes]] = []
-    prctl = ctypes.CDLL(None).prctl
 
-    async def supervise() -> None:
-        for own in variables:
-            children.append(
-                subprocess.Popen(
-                    [sys.executable, "-m", "radixkv.launch", file],
-                    env=os.environ | own,
-                    # Ctrl-C is for the router, which stops the replicas once its requests have ended.
-                    start_new_session=True,
-                    preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM)),
-                )
-            )
-        served = set()
-        while any(child.poll() is None for child in children):
-            await asyncio.sleep(0.2)
-            for host, child in zip(hosts, children, strict=True):
-                if host.state == "ready":
-                    served.add(host)
-                elif child.poll() is not None and host not in served:
-                    raise BadInput(f"{host.name} did not start; see above")
-        raise click.ClickException("every replica has ended; see above")
+    def check_file() -> None:
+        try:
+            changed = [_settings(file, own) for own in variables]
+        except BadInput as error:
+            raise ValueError(error.message) from None
+        if list(map(_contact, changed)) != list(map(_contact, replicas)):
+            raise ValueError(f"{file}: a new host, port or admin key needs the whole stage restarted")
 
+    router.supervisor = supervisor = Supervisor(hosts, lambda n: spawn(file, variables[n]), check_file)
     try:
-        route.serve(router, address, port, supervise)
+        route.serve(router, address, port, supervisor.run)
+    except NotStartedError as error:
+        raise BadInput(f"{error}; see above") from None
     finally:
-        for child in children:
-            child.terminate()
-        for child in children:
-            child.wait()
+        supervisor.stop()
+
+
+def spawn(file: Path, variables: dict[str, str]) -> Process:
+    prctl = ctypes.CDLL(None).prctl
+    return subprocess.Popen(
+        [sys.executable, "-m", "radixkv.launch", file],
+        env=os.environ | variables,
+        # Ctrl-C is for the router, which stops the replicas once its requests have ended.
+        start_new_session=True,
+        preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM)),
+    )
+
+
+def _contact(settings: Settings) -> tuple[str, str]:
+    """A replica's address and admin key."""
+    flags = {canonical(name): value for name, value in settings.sglang.items()}
+    return _address(settings), str(flags.get("admin-api-key") or flags.get("api-key") or "")
 
 
 def _settings(file: Path, variables: dict[str, str]) -> Settings:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -9,6 +10,7 @@ import aiohttp
 import msgspec
 from yarl import URL
 
+from radixkv.config.errors import quoted
 from radixkv.config.json_types import JsonObject
 from radixkv.core import wire
 from radixkv.core.placement import Placed, Replica
@@ -19,6 +21,7 @@ SILENCE_S = 15.0  # after this a host counts as hung, and its requests are given
 RETRY_S = 0.25
 _CHECK_S = 5.0
 _CHECK_TIMEOUT = aiohttp.ClientTimeout(60)  # SGLang's health check waits for the prefill in progress
+_ALIVE_TIMEOUT = aiohttp.ClientTimeout(SILENCE_S)
 _MOST_FRAME_BYTES = 1 << 30
 
 
@@ -29,6 +32,8 @@ class Host(Replica):
     foreign: bool = False  # not radixkv: it never gets the admin key
     status: wire.Status = field(default_factory=wire.Status)
     problem: str = "not reached yet"
+    held_back: bool = False  # this router sends it nothing new
+    caught_up: bool = False  # since it was last down, it has been offered the others' pins and named caches
     models: frozenset[str] = frozenset()
     requests: dict[int, Placed["Host"]] = field(default_factory=dict)  # this router's, by ticket
     deadlines: set[asyncio.Timeout] = field(default_factory=set)  # one for each call in flight
@@ -38,7 +43,12 @@ class Host(Replica):
 
     @property
     def state(self) -> str:
-        return "down" if self.problem else self.status.state
+        return "down" if self.problem else "draining" if self.held_back else self.status.state
+
+    @property
+    def is_up(self) -> bool:
+        """Whether it can answer, though it may be draining."""
+        return not self.problem and self.status.state != "starting"
 
     def at(self, path: str) -> URL:
         """The URL of a path on this host, encoded as the client encoded it."""
@@ -47,13 +57,14 @@ class Host(Replica):
     def lost(self, problem: str) -> None:
         if problem != self.problem:
             logger.warning("%s is down: %s", self.name, problem)
-        self.problem = problem
+        self.problem, self.caught_up = problem, False
 
     def heard(self, status: wire.Status, router: int) -> None:
         """Takes in a status. Tickets whose high bits are `router` are this router's, and counted already."""
-        if self.state != status.state:
-            logger.info("%s is %s", self.name, status.state)
+        before = self.state
         self.status, self.problem = status, ""
+        if self.state != before:
+            logger.info("%s is %s", self.name, self.state)
         self.speeds, self.remote = status.speeds, status.identity if status.remote else ""
         self.view.needs_points = status.needs_points
         others = []
@@ -82,6 +93,36 @@ class Host(Replica):
             "failed_total": self.failed_total,
             "known_blocks": self.view.blocks(),
         }
+
+
+def parse_host(text: str, *, foreign: bool = False) -> Host:
+    """Reads `[NAME=]URL`, as people paste it. Raises ValueError."""
+    named = re.match(r"([^=:/]*)=", text)
+    name, address = (named[1].strip(), text[named.end() :].strip()) if named else (None, text.strip())
+    try:
+        url = URL(address if "://" in address else f"http://{address}")
+        valid = url.scheme in ("http", "https") and url.port and re.fullmatch(r"[\w.:-]+", url.raw_host or "")
+    except ValueError:
+        valid = False
+    # Not echoed if it may hold a password.
+    if not valid or url.user or url.password or url.query_string or url.fragment:
+        shown = "an address" if "@" in text or "?" in text else quoted(text)
+        raise ValueError(f"{shown} is not of the form [NAME=]http://HOST:PORT")
+    if name is not None and not re.fullmatch(r"[\w.-]{1,64}", name, re.ASCII):
+        raise ValueError(f"{quoted(name)} is not a name: use up to 64 letters, digits, dots and dashes")
+    url = url.with_path(url.path.rstrip("/").removesuffix("/v1"))
+    return Host(name=name or url.raw_authority, url=url, foreign=foreign)
+
+
+async def is_healthy(host: Host, session: aiohttp.ClientSession) -> bool:
+    """Asks the host now. Its HTTP process can outlive its scheduler, so its reports prove too little."""
+    if host.problem:
+        return False
+    try:
+        async with session.get(host.at("/health"), timeout=_ALIVE_TIMEOUT, allow_redirects=False) as reply:
+            return reply.status < 500
+    except (aiohttp.ClientError, TimeoutError):
+        return False
 
 
 class _Refused(Exception):

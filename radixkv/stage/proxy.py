@@ -15,13 +15,16 @@ from aiohttp import web
 from radixkv.config import roles
 from radixkv.core import wire
 from radixkv.core.placement import KeyedPrompt, Placed, place
+from radixkv.stage.copying import needed
 from radixkv.stage.hosts import Host
 from radixkv.stage.keying import Keying
 from radixkv.stage.relay import Call, Unanswered, refusal
 from radixkv.stage.request import RoutedRequest
 from radixkv.stage.shadowing import Shadowing
+from radixkv.tenancy.named import PREFIX as CACHE_PREFIX
+from radixkv.tenancy.named import ROUTES as CACHE_ROUTES
 
-_ATTEMPTS = 3  # a request that crashes its replica must not take the whole stage with it
+_ATTEMPTS = 3
 _UNAVAILABLE = (502, 503)
 _MOST_HOMES = 100_000
 _STORED_ID = re.compile(rb'"(?:id": ?"(resp_\w{1,200})|name": ?"cachedContents/([\w-]{1,200}))"')
@@ -33,6 +36,14 @@ class Canary(NamedTuple):
     release: str
     share: float
 
+    @classmethod
+    def parse(cls, text: str) -> "Canary":
+        """Reads `RELEASE=N%`. Raises ValueError."""
+        found = re.fullmatch(r"\s*([\w.-]+)\s*=\s*([0-9]+(?:\.[0-9]+)?)\s*%\s*", text.lower(), re.ASCII)
+        if not found or float(found[2]) > 100:
+            raise ValueError("expected a release id from `radixkv hosts` and a share, as in 3f2a9c=10%")
+        return cls(found[1], float(found[2]) / 100)
+
 
 class Proxy:
     def __init__(
@@ -43,15 +54,15 @@ class Proxy:
         shadowing: Shadowing | None,
         admin_key: str,
     ) -> None:
-        self._hosts, self._keying, self._canary, self._shadowing = hosts, keying, canary, shadowing
+        self._hosts, self._keying, self.canary, self._shadowing = hosts, keying, canary, shadowing
         self._admin_key = admin_key
         self.number = secrets.randbelow(2**24) + 1  # tells this router's tickets from others'
         self._serials = itertools.count()
-        self._homes: dict[str, Host] = {}  # of stored responses and named caches; only a shortcut
+        self._homes: dict[str, str] = {}  # the host of each stored response and named cache; only a shortcut
         self.held_tokens_total = 0
 
     async def send(self, call: Call, asked: RoutedRequest, named: Host | None) -> web.StreamResponse:
-        """Relays a request. Raises Unanswered if the named host failed, or any host in mid-answer."""
+        """Relays a request. Raises Unanswered if a host failed, and no other may be tried."""
         if named is not None:
             with self._placed(await self._keying.offers([named], asked)) as leg:
                 return await self._relay(call, leg, ())
@@ -66,7 +77,7 @@ class Proxy:
             try:
                 return await self._attempt(call, asked, hosts, failed)
             except Unanswered as error:
-                if call.stream is not None:
+                if not await call.may_repeat(error):
                     raise
                 failed.add(error.host)
                 last = error.reply if error.reply is not None else last
@@ -88,9 +99,9 @@ class Proxy:
         return hosts
 
     def _side(self, hosts: list[Host], asked: RoutedRequest) -> list[Host]:
-        if self._canary is None:
+        if self.canary is None:
             return hosts
-        release, share = self._canary
+        release, share = self.canary
         chosen = asked.draw() < share
         return [host for host in hosts if (host.status.release == release) == chosen] or (
             hosts if share else []
@@ -99,7 +110,9 @@ class Proxy:
     async def _attempt(
         self, call: Call, asked: RoutedRequest, hosts: list[Host], failed: set[Host]
     ) -> web.StreamResponse:
-        with self._placed(await self._keying.offers(hosts, asked)) as leg:
+        offers = await self._keying.offers(hosts, asked)
+        # Keying takes time, in which a replica may have begun to drain.
+        with self._placed([offer for offer in offers if offer[0].state == "ready"] or offers) as leg:
             status, tokens = leg.host.status, leg.prompt.tokens
             if status.role == "decode" and tokens and roles.needs_prefill(tokens, leg.placed.held_tokens):
                 able = [h for h in self.ready(failed, prefill=True) if h.status.identity == status.identity]
@@ -136,22 +149,29 @@ class Proxy:
     async def _find(self, call: Call, asked: RoutedRequest, name: str) -> web.StreamResponse:
         """Asks each replica in turn for a stored response or cache, until one does not answer 404."""
         hosts = [host for host in self._hosts if host.status.role != "prefill"]
-        hosts.sort(key=lambda host: host is not self._homes.get(name))
+        home, elsewhere = self._homes.get(name), (404, *_UNAVAILABLE)
+        hosts.sort(key=lambda host: (host.name != home, host.running))
+        if (asked.stored or "").startswith(CACHE_PREFIX) or call.request.path.startswith(CACHE_ROUTES):
+            # Each replica has a copy, so the request can keep to the rules that others do.
+            best = self._side(self._serving(asked.scope.model or "", self.ready()), asked)
+            hosts = sorted(needed(hosts, "named"), key=lambda host: host not in best)
         missing, complete = None, True
         for host in hosts:
             try:
                 if host.state == "down":
                     raise Unanswered(host)
                 with self._placed(await self._keying.offers([host], asked)) as leg:
-                    reply = await self._relay(call, leg, (404,))
+                    reply = await self._relay(call, leg, elsewhere)
                 if reply.status < 400:
                     self._remember(name, host)
                 return reply
             except Unanswered as error:
-                if call.stream is not None:
+                if not await call.may_repeat(error):
                     raise
-                missing = error.reply if error.reply is not None else missing
-                complete &= error.reply is not None
+                if error.reply is not None and error.reply.status == 404:
+                    missing = error.reply
+                else:
+                    complete = False
         if complete and missing is not None:
             return missing
         return refusal(call.request, 503, "the replica that may hold this response or cache is not answering")
@@ -159,7 +179,7 @@ class Proxy:
     def _remember(self, name: str, host: Host) -> None:
         if len(self._homes) >= _MOST_HOMES:
             self._homes.clear()
-        self._homes[name] = host
+        self._homes[name] = host.name
 
     @contextmanager
     def _placed(self, offers: Offers) -> Iterator["_Leg"]:

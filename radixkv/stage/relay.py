@@ -10,10 +10,11 @@ from multidict import CIMultiDict
 
 from radixkv.config import roles
 from radixkv.core import wire
-from radixkv.stage.hosts import Host
+from radixkv.stage.hosts import Host, is_healthy
 from radixkv.tenancy import shapes
 
 REPLICA_HEADER = "x-radixkv-replica"
+_REQUEST_ID = "x-request-id"
 _OF_ONE_HOP = (
     *("connection", "keep-alive", "proxy-authenticate", "proxy-authorization", "proxy-connection"),
     *("te", "trailer", "transfer-encoding", "upgrade", "host", "expect", "content-length"),
@@ -22,10 +23,10 @@ _NOT_PASSED = frozenset(map(str.lower, (*_OF_ONE_HOP, REPLICA_HEADER, wire.TICKE
 
 
 class Unanswered(Exception):
-    """A host failed, or declined with `reply`. Another may be tried if the client has had nothing."""
+    """A host failed, or declined with `reply`. With `broke_off`, it may have begun on the request."""
 
-    def __init__(self, host: Host, reply: web.Response | None = None) -> None:
-        self.host, self.reply = host, reply
+    def __init__(self, host: Host, reply: web.Response | None = None, *, broke_off: bool = False) -> None:
+        self.host, self.reply, self.broke_off = host, reply, broke_off
 
 
 class _Stream(web.StreamResponse):
@@ -45,7 +46,14 @@ def new_session() -> aiohttp.ClientSession:
 
 
 def refusal(request: web.Request, status: int, message: str) -> web.Response:
-    return web.json_response(shapes.error(shapes.api_of(request.path), status, message), status=status)
+    return own_reply(request, shapes.error(shapes.api_of(request.path), status, message), status)
+
+
+def own_reply(request: web.Request, content: object, status: int = 200) -> web.Response:
+    """A reply that the router wrote. Like a replica's, it echoes the client's id for the request."""
+    echoed = request.headers.get(_REQUEST_ID, "")
+    headers = {_REQUEST_ID: echoed} if echoed and echoed.isascii() and echoed.isprintable() else {}
+    return web.json_response(content, status=status, headers=headers)
 
 
 def _passed_on(headers: Mapping[str, str]) -> CIMultiDict[str]:
@@ -60,6 +68,12 @@ class Call:
         self._session, self._as_admin = session, as_admin
         self.request, self.body = request, body
         self.stream: web.StreamResponse | None = None  # set once the client has been sent anything
+
+    async def may_repeat(self, failure: Unanswered) -> bool:
+        """Whether to try another host. A request that its replica died with may have been the cause."""
+        if self.stream is not None:
+            return False
+        return not failure.broke_off or await is_healthy(failure.host, self._session)
 
     async def fetch(self, host: Host, headers: Mapping[str, str] | None = None) -> web.Response:
         """The whole reply, not yet sent. Raises Unanswered."""
@@ -113,9 +127,10 @@ class Call:
             client = request.transport
             if client is not None and not client.is_closing():
                 host.failed_total += 1
-            if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
+            unsent = isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError)
+            if unsent:
                 host.lost("no connection")
-            raise Unanswered(host) from None
+            raise Unanswered(host, broke_off=not unsent) from None
         finally:
             host.deadlines.discard(deadline)
 

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import aiohttp
@@ -16,18 +16,21 @@ from radixkv.config.geometry import DEFAULT_BLOCK_TOKENS
 from radixkv.config.json_types import JsonObject
 from radixkv.config.size import format_bytes
 from radixkv.core import wire
-from radixkv.stage import totals
+from radixkv.stage import control, totals
 from radixkv.stage.broadcast import broadcast, is_for_all
+from radixkv.stage.copying import Copier
 from radixkv.stage.hosts import RETRY_S, Host, follow
 from radixkv.stage.keying import Keying
+from radixkv.stage.members import Members
 from radixkv.stage.proxy import Canary, Proxy
 from radixkv.stage.relay import REPLICA_HEADER, Call, Unanswered, new_session, refusal
 from radixkv.stage.request import read_request
 from radixkv.stage.shadowing import Shadowing
+from radixkv.stage.supervisor import Supervisor
 from radixkv.tenancy.keyring import Keyring
 from radixkv.traces.request_tokens import Tokenizer
 
-_OWN_ROUTES = ("/radixkv/stats", "/metrics")
+_OWN_ROUTES = ("/radixkv/stats", "/metrics", control.ROUTE)
 _OF_ONE_REPLICA = ("/radixkv/drain", "/radixkv/trace", wire.RESIDENCY_ROUTE)
 _STATS_TIMEOUT = aiohttp.ClientTimeout(5)
 _INLINE_BYTES = 256 << 10  # longer bodies are read off the event loop
@@ -35,12 +38,14 @@ _INLINE_BYTES = 256 << 10  # longer bodies are read off the event loop
 
 @dataclass
 class Router:
-    hosts: list[Host]
+    hosts: list[Host]  # those that are there now
     admin_key: str = ""
     canary: Canary | None = None
     shadowing: Shadowing | None = None
     tokenizer: Tokenizer | None = None  # of the servers that are not radixkv
     most_body_bytes: int = 32 << 20
+    services: list[Host] = field(default_factory=list)  # names in DNS, each address of which is a replica
+    supervisor: Supervisor | None = None  # if the replicas are our own processes
 
     def runner(self, drain_s: float) -> web.AppRunner:
         app = web.Application(client_max_size=self.most_body_bytes)
@@ -54,13 +59,16 @@ class Router:
     async def _running(self, _: web.Application) -> AsyncIterator[None]:
         self._admin = {"authorization": f"Bearer {self.admin_key}"} if self.admin_key else {}
         self._keyring = Keyring({}, [self.admin_key])
-        self._replicas = [host for host in self.hosts if not host.foreign]
         async with new_session() as self._session:
             block_tokens = self.shadowing.block_tokens if self.shadowing else DEFAULT_BLOCK_TOKENS
             self._keying = Keying(self._session, self._admin, self.tokenizer, block_tokens)
             self._proxy = Proxy(self.hosts, self._keying, self.canary, self.shadowing, self.admin_key)
-            work = [follow(host, self._session, self._admin, self._proxy.number) for host in self.hosts]
-            tasks = [asyncio.create_task(job) for job in (*work, self._load_tokenizers())]
+            self._copier = Copier(self.hosts, self._session, self._admin)
+            following = partial(follow, session=self._session, admin=self._admin, router=self._proxy.number)
+            members = Members(self.hosts, self.services, following)
+            self._control = control.Control(members, self._proxy, self.supervisor)
+            jobs = (members.run(), self._copier.run(), self._load_tokenizers())
+            tasks = [asyncio.create_task(job) for job in jobs]
             yield
             for task in tasks:
                 task.cancel()
@@ -81,7 +89,7 @@ class Router:
         named = next((host for host in self.hosts if host.name == name), None)
         # Naming a replica goes round draining, the canary's share and the cap on load.
         for_admin = own if name is None else not (named and named.foreign)
-        matters = for_admin or len(self._replicas) < len(self.hosts)
+        matters = for_admin or any(host.foreign for host in self.hosts)
         as_admin = bool(matters and self._keyring.caller(request.headers))
         if for_admin and self.admin_key and not as_admin:
             return refusal(request, 401, "this needs the admin key")
@@ -90,7 +98,7 @@ class Router:
         if name is None and path in ("/health", "/ready"):
             ready = any(map(self._keying.knows, self._proxy.ready()))
             return web.Response() if ready else refusal(request, 503, "no replica is ready")
-        if name is None and own:
+        if name is None and own and path != control.ROUTE:
             return await self._own(path)
         try:
             if (request.content_length or 0) > self.most_body_bytes:
@@ -102,24 +110,29 @@ class Router:
             )
         try:
             return await self._forward(call, path, named)
-        except Unanswered:
+        except Unanswered as error:
             if call.stream is None:
-                return refusal(request, 502, "the replica did not answer")
+                cause = "failed with this request, which is not sent again" if error.broke_off else "is down"
+                return refusal(request, 502, f"the replica {cause}")
             if request.transport is not None:
                 request.transport.close()  # a stream that ended in order would pass for a whole answer
             return call.stream
 
     async def _forward(self, call: Call, path: str, named: Host | None) -> web.StreamResponse:
-        request, replicas = call.request, self._replicas
+        request = call.request
+        if named is None and path == control.ROUTE:
+            return await self._control.handle(request, call.body)
         if named is not None and not named.foreign:
             return await call.relay(named, {}, (), lambda reply, piece: None)
         if named is None and path.startswith(_OF_ONE_REPLICA):
             return refusal(request, 400, f"this is for one replica; name it in the header {REPLICA_HEADER}")
-        if named is None and replicas and is_for_all(request):
+        if named is None and is_for_all(request) and (replicas := [h for h in self.hosts if not h.foreign]):
             return await broadcast(call, replicas)
         read = partial(read_request, path, request.headers, call.body)
         wanted = await asyncio.to_thread(read) if len(call.body) > _INLINE_BYTES else read()
-        return await self._proxy.send(call, wanted, named)
+        reply = await self._proxy.send(call, wanted, named)
+        await self._copier.spread_change(request, reply)
+        return reply
 
     async def _own(self, path: str) -> web.Response:
         if path == "/metrics":
@@ -131,7 +144,7 @@ class Router:
         stats = totals.stage(await asyncio.gather(*map(self._described, self.hosts)))
         stats["router"] = {
             "expected_hit_tokens": self._proxy.held_tokens_total,
-            "canary": self.canary._asdict() if self.canary else None,
+            "canary": self._proxy.canary._asdict() if self._proxy.canary else None,
         }
         return web.Response(body=orjson.dumps(stats), content_type="application/json")
 

@@ -2,7 +2,7 @@
 
 from radixkv.config.json_types import JsonObject
 
-_SUMMED_APART = ("mode", "uptime_s", "engine", "ttft_ms")
+_SUMMED_APART = ("mode", "uptime_s", "engine", "ttft_ms", "tenant_ttft_ms", "comparison")
 
 
 def stage(hosts: list[JsonObject]) -> JsonObject:
@@ -33,6 +33,11 @@ def total(parts: list[JsonObject]) -> JsonObject:
     for figures in stats.get("tenants", {}).values():
         figures["hit_rate"] = figures.get("matched_tokens", 0) / (figures.get("prompt_tokens") or 1)
     engine = parts[0]["engine"]
+    by_tenant = [part.get("tenant_ttft_ms", {}) for part in parts]
+    if tenants := dict.fromkeys(name for own in by_tenant for name in own):
+        stats["tenant_ttft_ms"] = {
+            name: latency([own[name] for own in by_tenant if name in own]) for name in tenants
+        }
     return stats | {
         "mode": parts[0]["mode"],
         "replicas": len(parts),

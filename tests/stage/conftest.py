@@ -22,10 +22,10 @@ ADMIN = "admin-key"
 class Stub:
     """`answer` handles whatever is not one of the router's own questions."""
 
-    def __init__(self, run, name, **status):
-        self.run, self.name, self.port = run, name, 0
+    def __init__(self, run, name, address="127.0.0.1", port=0, **status):
+        self.run, self.name, self.address, self.port = run, name, address, port
         self.status = wire.Status(**{"state": "ready", "keying": "k", "model": "m"} | status)
-        self.seen, self.changes, self.silent = [], [], False
+        self.seen, self.changes, self.silent, self.healthy = [], [], False, True
         self.start()
 
     def start(self):
@@ -36,7 +36,7 @@ class Stub:
                 app, handler_cancellation=True, shutdown_timeout=0.01, auto_decompress=False
             )
             await self._runner.setup()
-            await web.TCPSite(self._runner, "127.0.0.1", self.port).start()
+            await web.TCPSite(self._runner, self.address, self.port).start()
             self.port = self._runner.addresses[0][1]
 
         self.run(start())
@@ -74,6 +74,8 @@ class Stub:
         if request.path == wire.ROOT_ROUTE:
             scope = msgspec.json.decode(await request.read(), type=wire.RootQuery)
             return web.json_response({"root": self._root(scope).hex()})
+        if request.path == "/health" and "authorization" not in request.headers:
+            return web.Response(status=200 if self.healthy else 503)
         if request.path == wire.TOKENIZER_ROUTE:
             return web.Response(body=msgspec.msgpack.encode({}))
         self.seen.append((request, await request.read()))
@@ -104,8 +106,10 @@ class Rig:
             for stub in (*stubs, *foreign)
         }
 
+        router = Router(list(known.values()), admin_key, **options)
+
         async def start():
-            runner = Router(list(known.values()), admin_key, **options).runner(0.01)
+            runner = router.runner(0.01)
             await runner.setup()
             await web.TCPSite(runner, "127.0.0.1", 0).start()
             return runner
@@ -113,6 +117,7 @@ class Rig:
         runner = self.run(start())
         client = httpx.Client(base_url=f"http://127.0.0.1:{runner.addresses[0][1]}", timeout=60, verify=False)
         client.hosts, client.admin = known, {"authorization": f"Bearer {admin_key}"}
+        client.router = router
         self._stops += [lambda: self.run(runner.cleanup()), client.close]
         if wait:
             eventually(lambda: all(host.state != "down" for host in known.values()))

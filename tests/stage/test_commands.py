@@ -54,6 +54,7 @@ def test_addresses_as_people_paste_them(text, name, url):
         ("route [b]=127.0.0.1:1", "is not a name"),
         ("route a=127.0.0.1:1 a=127.0.0.1:2", "twice"),
         ("route localhost:30000", "the router's own address"),
+        ("route --dns localhost:30000", "the router's own address"),
         ("route 127.0.0.1:1 --host 0.0.0.0", "RADIXKV_ADMIN_KEY"),
         ("route 127.0.0.1:1 --canary abc=0.1", "as in"),
         ("route 127.0.0.1:1 --max-body-size 5tokens", "size in bytes"),
@@ -79,7 +80,7 @@ def test_the_manuals_commands_are_accepted(cli, monkeypatch, tmp_path):
         if line.startswith(("radixkv route", "radixkv stage")):
             cli(*line.split()[1:])
     served[-1].shadowing.close()
-    assert [len(router.hosts) for router in served] == [2, 2, 2, 1]
+    assert [len(router.hosts) for router in served] == [2, 2, 0, 1]
 
 
 def test_a_port_in_use_is_named(cli, rig):
@@ -88,7 +89,9 @@ def test_a_port_in_use_is_named(cli, rig):
         assert "cannot listen" in cli("route", *arguments, exit_code=2)
 
 
-def test_the_manifests_hold_valid_settings_and_name_every_replica(tmp_path, monkeypatch):
+def test_the_manifests_hold_valid_settings_and_the_routers_follow_the_replicas_service(
+    cli, tmp_path, monkeypatch
+):
     manifests = yaml.safe_load_all((ROOT / "deploy/kubernetes.yaml").read_text())
     found = {(item["kind"], item["metadata"]["name"]): item for item in manifests}
     for name in ("RADIXKV_API_KEY", "RADIXKV_ADMIN_KEY", "VALKEY_PASSWORD"):
@@ -97,9 +100,11 @@ def test_the_manifests_hold_valid_settings_and_name_every_replica(tmp_path, monk
     port = load(tmp_path / "settings.yaml").port
     [router] = found["Deployment", "radixkv-router"]["spec"]["template"]["spec"]["containers"]
     replicas = found["StatefulSet", "radixkv-replica"]["spec"]
-    assert [str(parse_host(argument).url) for argument in router["args"][1:]] == [
-        f"http://radixkv-replica-{n}.{replicas['serviceName']}:{port}" for n in range(replicas["replicas"])
-    ]
+    assert found["Service", replicas["serviceName"]]["spec"]["clusterIP"] == "None"
+    served = []
+    monkeypatch.setattr(route, "serve", lambda router, *_: served.append(router))
+    cli(*router["command"][1:], *router["args"])
+    assert [str(name.url) for name in served[0].services] == [f"http://{replicas['serviceName']}:{port}"]
 
 
 def snapshot(release, hits, *, mode="prod", state="ok", ttft_ms=20):

@@ -168,7 +168,7 @@ async def headers_and_no_more(request):
 
 
 @pytest.mark.parametrize("failure", [breaking_off, headers_and_no_more, answering(503)])
-def test_a_failure_before_the_first_byte_is_hidden(router, a, failure):
+def test_a_living_replicas_failure_before_the_first_byte_is_hidden(router, a, failure):
     a.answer = failure
     assert send(router).json() == {"from": "b"}
     assert len(a.seen) == 1
@@ -205,7 +205,42 @@ def test_a_failure_after_the_first_byte_is_neither_retried_nor_passed_off_as_an_
     assert not b.seen
 
 
-def test_a_request_that_breaks_every_replica_is_tried_on_three(rig):
+@pytest.mark.parametrize("path", ["/generate", "/v1/responses/resp_1/cancel", "/v1/cachedContents/c1"])
+@pytest.mark.parametrize("death", ["the scheduler", "every process"])
+def test_a_request_that_a_replica_died_with_goes_to_no_other(rig, path, death):
+    stubs = [rig.stub(name) for name in "abc"]
+    for stub in stubs:
+
+        async def die(request, stub=stub):
+            stub.healthy = False
+            if death == "every process":
+                await asyncio.to_thread(stub.stop)
+            return await breaking_off(request)
+
+        stub.answer = die
+    router = rig.router(*stubs)
+    reply = router.post(path, json={"input_ids": PROMPT}, headers={"x-request-id": "mine"})
+    assert (reply.status_code, reply.headers["x-request-id"]) == (502, "mine")
+    assert "not sent again" in reply.text
+    assert sum(len(stub.seen) for stub in stubs) == 1
+
+
+def test_a_request_that_never_reached_a_dead_replica_goes_to_another(router, rig, a):
+    rig.run(next(iter(a._runner.sites)).stop())  # its reports go on, so the router still chooses it
+    assert send(router).json() == {"from": "b"}
+    assert router.hosts["a"].failed_total == 1
+
+
+def test_a_tenants_limit_is_passed_on_and_not_got_round(router, a, b):
+    async def answer(request):
+        return web.Response(status=429, headers={"retry-after": "7"})
+
+    a.answer = answer
+    reply = send(router)
+    assert (reply.status_code, reply.headers["retry-after"], b.seen) == (429, "7", [])
+
+
+def test_a_request_whose_connection_breaks_everywhere_is_tried_on_three(rig):
     stubs = [rig.stub(name) for name in "abcd"]
     for stub in stubs:
         stub.answer = breaking_off
@@ -229,8 +264,9 @@ def test_a_hung_replica_gives_up_its_requests(rig, a, b, monkeypatch):
     a.answer = hang
     monkeypatch.setattr(hosts, "SILENCE_S", 4)
     router = rig.router(b, a)
-    assert send(router).json() == {"from": "b"}
+    assert (send(router).status_code, b.seen) == (502, [])
     assert "silent" in router.hosts["a"].problem
+    assert send(router).json() == {"from": "b"}
 
 
 def test_draining_and_restarts(router, a, b):
