@@ -7,6 +7,7 @@ Only under `sglang:`, where we know no types, do booleans and numbers take their
 import json
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 import yaml
@@ -41,13 +42,15 @@ class Document:
     instead, and the key is left out, so that one run can report them all.
     """
 
-    def __init__(self, path: Path | None = None, *, under: Key = ()) -> None:
+    def __init__(
+        self, path: Path | None = None, *, under: Key = (), variables: Mapping[str, str] = os.environ
+    ) -> None:
         """Without `path` the document is empty. `under` is the section whose contents the file holds."""
-        self.path = path
+        self.path, self._variables = path, variables
         self.data: JsonObject = {}
         self.faults: list[ConfigError] = []
         self._lines: dict[str, int] = {}  # by dotted key
-        self._overridden: dict[str, str] = {}
+        self.overridden: dict[str, str] = {}  # the place of each key that was set from outside
         self._values = 0
         self._characters = 0
         if path is None:
@@ -69,8 +72,8 @@ class Document:
         parts = key.split(".")
         for end in range(len(parts), 0, -1):
             parent = ".".join(parts[:end])
-            if parent in self._overridden:
-                return self._overridden[parent]
+            if parent in self.overridden:
+                return self.overridden[parent]
             if line := self._lines.get(parent) or self._lines.get(f"release.{parent}"):
                 return f"{self.path}: line {line}"
         return str(self.path or "")
@@ -86,7 +89,7 @@ class Document:
             if not isinstance(holder, dict):
                 return  # the file's own fault, which the loader reports
         holder[name] = value
-        self._overridden[key] = place
+        self.overridden[key] = place
 
     def remove(self, key: str) -> bool:
         """Removes a dotted key, or else its nearest parent. Returns whether there was one."""
@@ -241,7 +244,7 @@ class Document:
         if found["name"] is None:
             raise self._error("write ${NAME}, ${NAME:-default}, or $${ for the characters ${", node, key)
         # An empty variable would turn `${DISK}/kv` into `/kv`, and an API key into no key.
-        value = os.environ.get(found["name"]) or found["default"]
+        value = self._variables.get(found["name"]) or found["default"]
         if value is None:
             raise self._error(f"the environment variable {found['name']} is unset or empty", node, key)
         return value

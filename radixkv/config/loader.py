@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple, TypeVar, get_args, get_origin
 
@@ -38,10 +38,10 @@ class _Field(NamedTuple):
     is_path: bool
 
 
-def load(path: str | os.PathLike[str]) -> Settings:
+def load(path: str | os.PathLike[str], variables: Mapping[str, str] = os.environ) -> Settings:
     """Reads and validates a file. Raises ConfigError, which names the line, the key and the cause."""
     try:
-        return checked(Document(Path(path)), lambda settings: settings, most_faults=1)
+        return checked(Document(Path(path), variables=variables), lambda settings: settings, most_faults=1)
     except ExceptionGroup as faults:
         raise faults.exceptions[0] from None
 
@@ -100,7 +100,7 @@ def _settings_from(document: Document) -> Settings:
     folder = nvme.get("path") or disk.default_folder(draft.port)
     section["nvme"] = nvme | {"path": folder, "size": nvme.get("size") or disk.default_size(folder)}
     settings = _validate(data)
-    _check_across_sections(settings)
+    check_across_sections(settings)
     return settings
 
 
@@ -151,6 +151,8 @@ def _known_keys(section: type[Section], data: object, prefix: str, base: Path) -
 
 def _value(field: _Field, value: object, key: str, base: Path) -> object:
     section = field.section
+    if field.is_path and isinstance(value, list):
+        return [_value(field, item, key, base) for item in value]
     if section is None:
         return _absolute(value, base) if field.is_path and isinstance(value, str) else value
     if field.by_name:
@@ -186,7 +188,7 @@ def _fill_in_tenancy(data: JsonObject, document: Document) -> None:
             prices.setdefault(name, prices[fallback])
 
 
-def _check_across_sections(settings: Settings) -> None:
+def check_across_sections(settings: Settings) -> None:
     cache = settings.kv_cache
     if cache.host_memory.size and cache.host_memory.ratio:
         raise ConfigError("give the size or the ratio, not both", "kv-cache.host-memory.ratio")

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from decimal import Decimal
+from pathlib import Path
 from typing import Annotated
 
 from pydantic import AfterValidator, Field, field_validator
@@ -14,6 +15,8 @@ from radixkv.config.size import Size
 LOCAL_TIERS = ("gpu", "host-memory", "nvme")
 # With these, SGLang itself writes a request's KV or its text to a disk.
 WRITING_FLAGS = ("hicache-storage-backend", "log-requests", "crash-dump-folder", "export-metrics-to-file")
+KEY = re.compile(r"[!-+\--~]{1,512}")
+KEY_RULE = "a key is up to 512 ASCII characters, with no space or comma"
 # What the tenants of one namespace have in common: each field, with its key.
 SHARED_LIMITS = {"quota": "quota", "reserved": "reserved", "ttl_s": "ttl", "memory_only": "memory-only"}
 
@@ -30,7 +33,8 @@ Price = Annotated[Decimal, Field(ge=0, le=10**9, decimal_places=9)]
 
 
 class Tenant(Section):
-    api_keys: tuple[Secret, ...] = Field(repr=False)
+    api_keys: tuple[Secret, ...] = Field(default=(), repr=False)  # `key_files.with_keys` adds the files' keys
+    api_key_files: tuple[Path, ...] = Field(default=(), exclude_if=lambda files: not files)
     namespace: Name  # `load` fills in the tenant's own name
     quota: dict[str, Size] = Field(default_factory=dict)
     reserved: dict[str, Size] = Field(default_factory=dict)
@@ -45,11 +49,14 @@ class Tenant(Section):
     @classmethod
     def _header_values(cls, value: object) -> object:
         keys = value if isinstance(value, list | tuple) else [value]
-        if not keys or not all(
-            isinstance(key, str) and re.fullmatch(r"[!-+\--~]{1,512}", key) for key in keys
-        ):
-            raise ValueError("write [KEY, ...]; a key is up to 512 ASCII characters, with no space or comma")
+        if not keys or not all(isinstance(key, str) and KEY.fullmatch(key) for key in keys):
+            raise ValueError(f"write [KEY, ...]; {KEY_RULE}")
         return keys
+
+    @field_validator("api_key_files", mode="before")
+    @classmethod
+    def _one_or_several(cls, value: object) -> object:
+        return value if isinstance(value, list | tuple) else [value]
 
     @field_validator("quota", "reserved", mode="before")
     @classmethod
@@ -99,6 +106,8 @@ def check(
     owners = {str(flags["admin-api-key"]): "the admin key"} if flags.get("admin-api-key") else {}
     spellings: dict[str, str] = {}
     for name, tenant in tenants.items():
+        if not (tenant.api_keys or tenant.api_key_files):
+            raise ConfigError("required, or else api-key-files", f"tenants.{name}.api-keys")
         owner = f"a key of '{name}'"
         for key in tenant.api_keys:
             if owners.setdefault(key, owner) != owner:

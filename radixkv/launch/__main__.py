@@ -1,5 +1,6 @@
 """The launcher's command: read the settings, check them, and either print them or serve."""
 
+import asyncio
 import json
 import os
 import sys
@@ -19,7 +20,9 @@ from radixkv.config.flags import (
     server_flags,
     without_secrets,
 )
+from radixkv.config.key_files import with_keys
 from radixkv.config.loader import checked
+from radixkv.config.origin import Origin
 from radixkv.config.parallel import Parallelism
 from radixkv.config.section import HIDING
 from radixkv.core import namespaces
@@ -65,6 +68,7 @@ def _stand_in_home(cleanup: ExitStack) -> dict[str, str]:
 
 def _check(settings: Settings, on_cpu: bool) -> tuple[Settings, Flags]:
     """All that can be checked without writing or downloading anything."""
+    settings = asyncio.run(with_keys(settings))
     flags = server_flags(settings, cpu.FLAGS if on_cpu else None)
     namespaces.check_ids(settings)
     checks.check_paths(settings)
@@ -101,7 +105,7 @@ def _serve(settings: Settings, flags: Flags, document: Document, on_cpu: bool) -
             say(f"warning: {warning}")
         places = {f"sglang.{canonical(name)}": document.place(f"sglang.{name}") for name in settings.sglang}
         start = click.get_current_context().obj or supervisor.spawn  # harness.warm brings its own
-        outcome = supervisor.serve(settings, flags, places, locks, start)
+        outcome = supervisor.serve(settings, flags, places, locks, start, Origin.of(document))
     if outcome.problem:
         say(f"error: {outcome.problem}")
     return outcome.status

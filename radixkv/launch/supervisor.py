@@ -13,6 +13,7 @@ from typing import NamedTuple, Protocol
 
 from radixkv.config import Settings, runtime
 from radixkv.config.flags import Flags
+from radixkv.config.origin import Origin
 from radixkv.config.parallel import Parallelism
 from radixkv.engine import cpu, cuda, home
 from radixkv.launch import guard
@@ -58,6 +59,7 @@ def serve(
     places: Mapping[str, str],
     locks: Sequence[int] = (),
     start: Start = spawn,
+    origin: Origin | None = None,
 ) -> Outcome:
     """Blocks until the server has ended. `places` tells where in the file each flag was set."""
     stops: list[float] = []
@@ -75,7 +77,7 @@ def serve(
         pass_fds=locks,
     ) as watcher:
         assert watcher.stdin is not None
-        runtime.write(folder, settings, flags, places)
+        runtime.write(folder, settings, flags, places, origin)
         to_guard = watcher.stdin.fileno()
         env = ({} if cuda.has_gpu() else cpu.ENVIRONMENT) | os.environ | home.user_name()
         env[runtime.VARIABLE] = str(folder)
