@@ -8,11 +8,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Literal
 
-from radixkv.tenancy import database
+from radixkv.tenancy.database import Database
 
 logger = logging.getLogger(__name__)
 
-Table = Literal["hold", "named", "pin"]
+Table = Literal["hold", "named", "pin", "named-copy", "named-version", "pin-version", "maker", "tenant"]
 
 _VERSION = 1
 _SCHEMA = """
@@ -38,7 +38,10 @@ class HoldsFile:
     def __init__(self, path: Path) -> None:
         """Opens the file, if there is one. Raises OSError or sqlite3.Error."""
         self._path = path
-        self._connection = self._connect() if path.exists() else None
+        self._database = Database(path, _SCHEMA, _VERSION, holds_prompts=True)
+        self._exists = path.exists()
+        if self._exists:
+            self._database.connection()
         self._names: set[tuple[Table, str]] = set()
         self._changes: deque[tuple[str, tuple[object, ...]]] = deque()
         self._thread = ThreadPoolExecutor(1, "radixkv-holds")
@@ -47,7 +50,7 @@ class HoldsFile:
     def load(self, table: Table) -> list[tuple[str, float, bytes]]:
         """(name, until_s, data) of each record. Call it before any commit."""
         query = "SELECT name, until_s, data FROM records WHERE kind = ? ORDER BY rowid"
-        rows = self._connection.execute(query, (table,)).fetchall() if self._connection else []
+        rows = self._database.connection().execute(query, (table,)).fetchall() if self._exists else []
         self._names.update((table, row[0]) for row in rows)
         return rows
 
@@ -73,26 +76,22 @@ class HoldsFile:
         if durably or self._changes:
             await asyncio.wrap_future(self.commit(durably))
 
-    def _connect(self) -> sqlite3.Connection:
-        connection = database.connect(self._path, _SCHEMA, _VERSION)
-        connection.execute("PRAGMA secure_delete = ON")
-        return connection
-
     def _write(self, durably: bool) -> None:
         changes = [self._changes.popleft() for _ in range(len(self._changes))]
-        if not changes and self._connection is None:
+        if not changes and not self._exists:
             return
         try:
-            self._connection = connection = self._connection or self._connect()
+            connection, self._exists = self._database.connection(), True
             with connection:
                 for change in changes:
                     connection.execute(*change)
             changes = []
-            if durably and connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
+            if durably and not self._database.checkpoint():
                 raise sqlite3.OperationalError("another program is reading it")
         except (OSError, sqlite3.Error) as error:
             # A lost record is only a miss after a restart, but a deleted one must not come back.
             self._changes.extendleft(change for change in reversed(changes) if change[0] == _DELETE)
+            self._database.failed(error)
             self.errors += 1
             if self.errors == 1:
                 logger.error(

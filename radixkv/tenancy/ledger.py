@@ -5,6 +5,7 @@ counts and names the prices of its time; charges are worked out when it is read.
 """
 
 import logging
+import socket
 import sqlite3
 import threading
 import time
@@ -12,10 +13,12 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import closing
 from datetime import date
+from functools import cache
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from radixkv.config.tenants import Prices
+from radixkv.core.keys import digest
 from radixkv.tenancy import database
 from radixkv.tenancy.usage import Usage
 
@@ -23,6 +26,8 @@ logger = logging.getLogger(__name__)
 
 FILE_NAME = "ledger.sqlite"
 _VERSION = 1
+# The first release knew only `prices` and `usage`. Opening its ledger adds the rest, and leaves the version
+# and those two tables alone, so that a server can be rolled back.
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS prices (id INTEGER PRIMARY KEY, json TEXT NOT NULL UNIQUE);
 CREATE TABLE IF NOT EXISTS usage (
@@ -37,8 +42,19 @@ CREATE TABLE IF NOT EXISTS usage (
     written_1h_tokens INTEGER NOT NULL,
     output_tokens INTEGER NOT NULL,
     stored_token_seconds INTEGER NOT NULL
-)"""
+);
+CREATE INDEX IF NOT EXISTS usage_by_tenant ON usage (tenant, time_s);
+CREATE TABLE IF NOT EXISTS senders (
+    id TEXT PRIMARY KEY,
+    key_id TEXT NOT NULL,
+    client_request_id TEXT
+) WITHOUT ROWID;
+CREATE TABLE IF NOT EXISTS losses (time_s REAL PRIMARY KEY)"""
+# Succeeds only on a disk that has room again. Withdrawing a row that was never written would on any disk.
+_PROBE = "CREATE TABLE IF NOT EXISTS probe AS SELECT randomblob(65536); DROP TABLE probe"
 _RETRY_S = 0.25
+_WATCH_S = 1.0
+_EPOCH = date(1970, 1, 1)
 
 Kind = Literal["answered", "aborted", "reused", "storage"]
 
@@ -48,6 +64,9 @@ class Row(NamedTuple):
     tenant: str  # empty for the operator
     kind: Kind
     usage: Usage
+    prices: Prices | None = None  # None for those that are in force when it is written
+    key_id: str = ""
+    client_request_id: str | None = None
 
 
 class Group(NamedTuple):
@@ -57,6 +76,7 @@ class Group(NamedTuple):
     rows: int
     prices: Prices
     usage: Usage
+    key_id: str = ""
 
 
 class Ledger:
@@ -64,12 +84,11 @@ class Ledger:
 
     def __init__(self, path: Path, prices: Prices) -> None:
         """Opens or makes the file. Raises OSError or sqlite3.Error."""
-        self._connection = connection = database.connect(path, _SCHEMA, _VERSION)
-        listed = (prices.model_dump_json(),)
-        with connection:
-            connection.execute("INSERT OR IGNORE INTO prices (json) VALUES (?)", listed)
-            (self._prices,) = connection.execute("SELECT id FROM prices WHERE json = ?", listed).fetchone()
+        self.path, self.prices = path, prices
+        self.database = database.Database(path, _SCHEMA, _VERSION)
+        self._put_all({})
         self.errors = 0
+        self.is_failing = False  # whether the latest attempt to write ended in an error
         self._changed = threading.Condition()
         self._rows: dict[str, Row | None] = {}
         self._committed = _running()
@@ -98,41 +117,68 @@ class Ledger:
         self._thread.join(timeout_s)
 
     def _run(self) -> None:
+        """Commits even with no rows, because that checks the file."""
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._rows or self._closed)
-                rows, committed = self._rows, self._committed
+                self._changed.wait_for(lambda: self._rows or self._closed, _WATCH_S)
+                rows, committed, is_last = self._rows, self._committed, self._closed and not self._rows
                 self._rows, self._committed = {}, _running()
-            if not rows:
-                self._connection.close()
-                return
             self._writing_since_s = time.monotonic()
             self._commit(rows)
             self._writing_since_s = None
             committed.set_result(None)
+            if is_last:
+                self.database.close()
+                return
 
     def _commit(self, rows: dict[str, Row | None]) -> None:
-        errors = self.errors
         while True:
             try:
-                with self._connection:
-                    for row_id, row in rows.items():
-                        self._put(row_id, row)
+                if self.is_failing:
+                    self.database.connection().executescript(_PROBE)
+                    self._take_changes(rows)
+                self._put_all(rows)
+                self.is_failing = False
                 return
-            except sqlite3.Error as error:
-                if self.errors == errors:
+            except (OSError, sqlite3.Error) as error:
+                if not self.is_failing:
                     logger.error("radixkv: cannot write the ledger, and answers wait for it: %s", error)
+                self.database.failed(error)
+                self.is_failing = True
                 self.errors += 1
             time.sleep(_RETRY_S)
-            with self._changed:
-                rows |= self._rows  # so that a row that was withdrawn meanwhile never lands
 
-    def _put(self, row_id: str, row: Row | None) -> None:
-        if row is None:
-            self._connection.execute("DELETE FROM usage WHERE id = ?", (row_id,))
-        else:
-            values = (row_id, row.time_s, row.tenant, row.kind, self._prices, *map(int, row.usage))
-            self._connection.execute("REPLACE INTO usage VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", values)
+    def _take_changes(self, rows: dict[str, Row | None]) -> None:
+        with self._changed:
+            rows |= self._rows  # so that a row that was withdrawn meanwhile never lands
+
+    def _put_all(self, rows: dict[str, Row | None]) -> None:
+        with self.database.connection() as connection:
+            for time_s in self.database.losses_s:
+                connection.execute("INSERT OR IGNORE INTO losses VALUES (?)", (time_s,))
+            for row_id, row in rows.items():
+                if row is None:
+                    connection.execute("DELETE FROM usage WHERE id = ?", (row_id,))
+                    connection.execute("DELETE FROM senders WHERE id = ?", (row_id,))
+                else:
+                    _put(connection, row_id, row, _as_json(row.prices or self.prices))
+        self.database.losses_s.clear()
+
+
+def _put(connection: sqlite3.Connection, row_id: str, row: Row, prices: str) -> None:
+    connection.execute("INSERT OR IGNORE INTO prices (json) VALUES (?)", (prices,))
+    connection.execute(
+        "REPLACE INTO usage VALUES (?, ?, ?, ?, (SELECT id FROM prices WHERE json = ?), ?, ?, ?, ?, ?, ?)",
+        (row_id, row.time_s, row.tenant, row.kind, prices, *map(int, row.usage)),
+    )
+    if row.key_id or row.client_request_id:
+        sender = (row_id, row.key_id, row.client_request_id)
+        connection.execute("INSERT OR IGNORE INTO senders VALUES (?, ?, ?)", sender)
+
+
+@cache
+def _as_json(prices: Prices) -> str:
+    return prices.model_dump_json()
 
 
 def _running() -> Future[None]:
@@ -142,16 +188,43 @@ def _running() -> Future[None]:
     return future
 
 
-def read(path: Path, first_day: date = date.min, last_day: date = date.max) -> Iterator[Group]:
-    """Totals by UTC day, tenant, kind and prices. Safe beside a running server. Raises sqlite3.Error."""
+def read(
+    path: Path, first_day: date = date.min, last_day: date = date.max, tenant: str | None = None
+) -> Iterator[Group]:
+    """Totals by UTC day, tenant, key, kind and prices. Safe beside a running server. Raises sqlite3.Error."""
     sums = ", ".join(f"sum({column})" for column in Usage._fields)
-    query = f"""
-        SELECT date(time_s, 'unixepoch') AS day, tenant, kind, count(*), json, {sums}
-        FROM usage JOIN prices ON prices.id = usage.prices
-        WHERE day BETWEEN ? AND ? GROUP BY day, tenant, kind, usage.prices"""
-    with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)) as connection:
-        database.check_version(connection, _VERSION)
-        for day, tenant, kind, rows, prices, *counts in connection.execute(
-            query, (str(first_day), str(last_day))
-        ):
-            yield Group(day, tenant, kind, rows, Prices.model_validate_json(prices), Usage(*counts))
+    with closing(database.read_only(path, _VERSION)) as connection:
+        has_keys = _has_table(connection, "senders")
+        key_id = "(SELECT key_id FROM senders WHERE senders.id = usage.id)" if has_keys else "NULL"
+        query = f"""
+            SELECT date(floor_s, 'unixepoch') AS day, tenant, kind, count(*), json, key, {sums}
+            FROM (SELECT *, CAST(time_s AS INTEGER) AS floor_s, coalesce({key_id}, '') AS key FROM usage) AS u
+            JOIN prices ON prices.id = u.prices
+            WHERE time_s >= :start AND time_s < :end {"" if tenant is None else "AND tenant = :tenant"}
+            GROUP BY day, tenant, key, kind, u.prices"""
+        wanted = {"start": _start_s(first_day), "end": _start_s(last_day) + 86_400, "tenant": tenant}
+        for day, name, kind, rows, prices, key, *counts in connection.execute(query, wanted):
+            yield Group(day, name, kind, rows, Prices.model_validate_json(prices), Usage(*counts), key)
+
+
+def losses(path: Path, first_day: date) -> list[float]:
+    """When the file was found to have lost rows that may be of that day or later. Raises sqlite3.Error."""
+    with closing(database.read_only(path, _VERSION)) as connection:
+        if not _has_table(connection, "losses"):
+            return []
+        rows = connection.execute("SELECT time_s FROM losses WHERE time_s >= ?", (_start_s(first_day),))
+        return [time_s for (time_s,) in rows]
+
+
+def identity(path: Path) -> str:
+    """The same for one file, by whichever path or server it is reached. Raises OSError."""
+    found = path.stat()
+    return digest(socket.gethostname(), f"{found.st_dev} {found.st_ino}", str(path.resolve())).hex()
+
+
+def _has_table(connection: sqlite3.Connection, name: str) -> bool:
+    return connection.execute("SELECT 1 FROM sqlite_master WHERE name = ?", (name,)).fetchone() is not None
+
+
+def _start_s(day: date) -> int:
+    return (day - _EPOCH).days * 86_400

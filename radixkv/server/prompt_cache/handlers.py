@@ -3,12 +3,12 @@
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 from starlette.requests import Request
 
 from radixkv.config.json_types import JsonObject
 from radixkv.server import context
-from radixkv.server.errors import RefusedError, refusal
+from radixkv.server.errors import RefusedError, explained, refusal
 from radixkv.tenancy.holds_file import NotSavedError
 
 Handler = Callable[[Request], Awaitable[JsonObject]]
@@ -27,16 +27,6 @@ def body_as(model: type[_Model]) -> _Model:
     if (body := caller().body) is None:
         raise ValueError("the body must be a JSON object")
     return model.model_validate(body)
-
-
-def explained(error: ValueError) -> str:
-    """Words an error for the client. Pydantic's own text would quote the prompt."""
-    if not isinstance(error, ValidationError):
-        return str(error)
-    first = error.errors(include_input=False)[0]
-    place = ".".join(str(part)[:64] for part in first["loc"][:8])
-    cause = "this field is not supported" if first["type"] == "extra_forbidden" else first["msg"]
-    return f"{place}{': ' if place else ''}{cause.removeprefix('Value error, ')}"
 
 
 def route(handler: Handler) -> Callable[[Request], Awaitable[object]]:

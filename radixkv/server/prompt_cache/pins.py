@@ -11,9 +11,9 @@ from radixkv.config.json_types import JsonObject
 from radixkv.config.pins import MOST_PINS, PinTier, check_pin
 from radixkv.core.request import FOREVER_S
 from radixkv.server import context
-from radixkv.server.errors import RefusedError
+from radixkv.server.errors import RefusedError, explained
 from radixkv.server.port import Prefix, Prefixes
-from radixkv.server.prompt_cache.handlers import body_as, explained
+from radixkv.server.prompt_cache.handlers import body_as
 from radixkv.server.prompt_cache.hold_manager import HeldPrefix, HoldManager
 from radixkv.server.state import ServerState
 from radixkv.tenancy.holds import Hold, NoRoomError
