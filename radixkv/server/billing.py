@@ -2,7 +2,10 @@
 
 import asyncio
 import sqlite3
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from operator import sub
+from pathlib import Path
 
 from radixkv.config import Settings, runtime
 from radixkv.config.json_types import JsonObject
@@ -18,8 +21,11 @@ TIMEOUT_S = 10.0
 class Billing:
     """Puts requests in the ledger. It does nothing on a server with neither tenants nor prices."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._ledger = None
+    def __init__(
+        self, settings: Settings, count: Callable[[str | None, Mapping[str, int]], None] | None = None
+    ) -> None:
+        """`count` is given each tenant's billed tokens, by their price, once a response has ended."""
+        self._ledger, self._count = None, count
         self._withheld = 0
         # A prefill replica's requests are also a decode replica's, which bills them.
         self._bills_requests = str(settings.sglang.get("disaggregation-mode")).lower() != "prefill"
@@ -29,6 +35,23 @@ class Billing:
                 self._ledger = Ledger(path, settings.prices or Prices())
             except (OSError, sqlite3.Error) as error:
                 raise runtime.refusal(f"state: cannot open the ledger {path}: {error}") from None
+
+    @property
+    def path(self) -> Path | None:
+        return self._ledger.path if self._ledger else None
+
+    @property
+    def prices(self) -> Prices | None:
+        return self._ledger.prices if self._ledger else None
+
+    def set_prices(self, prices: Prices | None) -> None:
+        if self._ledger is not None:
+            self._ledger.prices = prices or Prices()
+
+    @property
+    def ready(self) -> bool:
+        """Whether a new request could be recorded, and so answered."""
+        return self._ledger is None or not (self._ledger.is_failing or self.stalled)
 
     @property
     def stalled(self) -> bool:
@@ -42,9 +65,14 @@ class Billing:
         if usage.prompt_tokens and not request.failed:
             whole = not request.unfinished and request.finish_reason != "abort"
             kind: Kind = "reused" if request.reused else "answered" if whole else "aborted"
-            row = Row(request.time_s, request.tenant or "", kind, usage)
+            sender = request.key_id, request.client_id
+            row = Row(request.time_s, request.tenant or "", kind, usage, request.prices, *sender)
         if row != request.billed:
             request.billed, request.committed = row, self._ledger.write(request.id, row)
+        # An open response's row may yet be withdrawn. An ended one's may still grow, if its client left.
+        if request.closed and row is not None and usage != request.counted and self._count:
+            self._count(request.tenant, Usage(*map(sub, usage, request.counted)).by_price())
+            request.counted = usage
 
     async def commit(self, request: RequestContext) -> bool:
         """Waits until the row is durable. If that takes too long, withdraws it and returns False."""
@@ -71,6 +99,7 @@ class Billing:
         assert self._ledger is not None
         return {
             "errors_total": self._ledger.errors,
+            "damaged_total": self._ledger.database.faults,
             "withheld_answers_total": self._withheld,
             "stalled_seconds": self._ledger.stalled_s,
         }

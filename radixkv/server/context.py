@@ -2,6 +2,7 @@
 
 import time
 import uuid
+from array import array
 from collections import Counter
 from concurrent.futures import Future
 from contextlib import suppress
@@ -14,15 +15,18 @@ import orjson
 
 from radixkv.config.json_types import JsonObject
 from radixkv.config.roles import Pair
+from radixkv.config.tenants import Prices
 from radixkv.core.messages import Admitted
 from radixkv.policy import Signals
 from radixkv.tenancy.breakpoints import Outline
 from radixkv.tenancy.holds import Hold
 from radixkv.tenancy.ledger import Row
+from radixkv.tenancy.limits import Work
 from radixkv.tenancy.shapes import Api
 from radixkv.tenancy.usage import Claimed, Usage, divide, total
 
 _NO_IDS = np.empty(0, np.uint64)
+_TYPICAL_TOKEN_BYTES = 4
 
 
 @dataclass(slots=True, eq=False)
@@ -50,7 +54,16 @@ class PromptState:
     ids: np.ndarray = field(default_factory=lambda: _NO_IDS)
     output_ids: np.ndarray = field(default_factory=lambda: _NO_IDS)
     output_tokens: int = 0
+    compressed_tokens: int = 0
     finish_reason: str | None = None
+
+    @property
+    def work(self) -> Work:
+        """Unlike `usage`, it counts what the engine really did, whatever a hold has promised."""
+        if self.cached_tokens is None and self.admitted is None:
+            return Work(waiting_tokens=self.tokens)
+        cached = self.engine_cached_tokens if self.cached_tokens is None else self.cached_tokens
+        return Work(self.tokens - cached, cached, 0, sum(self.generated_tokens.values()))
 
     @property
     def usage(self) -> Usage:
@@ -97,12 +110,16 @@ class RequestContext:
     path: str = ""
     raw: bytes = field(default=b"", repr=False)
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    client_id: str | None = None  # its `x-request-id`
+    key_id: str = ""
+    prices: Prices | None = None  # those in force when it arrived
     time_s: float = field(default_factory=time.time)
     started_s: float = field(default_factory=time.monotonic)
     outline: Outline | None = None  # if it has breakpoints that can be held
     warming: tuple[Hold, list[int]] | None = (
         None  # the hold, with its path, that its prompt is sent to compute
     )
+    repaired_tokens: array | None = None  # in shadow mode, the prompt that prod's repairs would have made
     prefill_only: bool = False  # it asked the Messages API for no tokens
     pairing: PairingState | None = None  # on a prefill or decode replica, unless it is the server's own work
     prompts: list[PromptState] = field(default_factory=list)
@@ -112,6 +129,7 @@ class RequestContext:
     semantic: JsonObject | None = None  # what the semantic cache did, for the log
     reused: Usage | None = None  # of an answer that the semantic cache gave
     billed: Row | None = None
+    counted: Usage = field(default_factory=Usage)  # how much of that row is in the stats
     committed: Future[None] | None = None  # of that row
     failed: bool = False  # the client was sent an error, and pays nothing
     closed: bool = False  # the response has ended; the scheduler's last events may still be on their way
@@ -132,6 +150,12 @@ class RequestContext:
     def usage(self) -> Usage:
         """The tokens to bill so far."""
         return self.reused or total(prompt.usage for prompt in self.prompts)
+
+    @property
+    def work(self) -> Work:
+        if not self.prompts:  # it has not been tokenised yet
+            return Work(waiting_tokens=len(self.raw) // _TYPICAL_TOKEN_BYTES)
+        return Work(*map(sum, zip(*(prompt.work for prompt in self.prompts), strict=True)))
 
 
 current: ContextVar[RequestContext | None] = ContextVar("radixkv_request", default=None)

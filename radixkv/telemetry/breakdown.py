@@ -20,11 +20,20 @@ def _counts() -> Counter[str]:
 
 class Breakdown:
     def __init__(self, tenants: Iterable[str]) -> None:
-        self._tenants = {name: _counts() for name in tenants}
-        self._billed: dict[str, Counter[str]] = {name: Counter(_NOTHING_BILLED) for name in self._tenants}
+        self._tenants: dict[str, Counter[str]] = {}
+        self._billed: dict[str, Counter[str]] = {}
+        self.set_tenants(tenants)
         self._lengths = {label: _counts() for label in (*map(str, _LENGTHS), _LONGER)}
         self._families = {"other": _counts()}
         self._used_s: dict[str, float] = {}  # by family, least recently used first
+
+    def __contains__(self, tenant: object) -> bool:
+        return tenant in self._tenants
+
+    def set_tenants(self, tenants: Iterable[str]) -> None:
+        """Those that stay keep their counts."""
+        self._tenants = {name: self._tenants.get(name) or _counts() for name in tenants}
+        self._billed = {name: self._billed.get(name) or Counter(_NOTHING_BILLED) for name in self._tenants}
 
     def record(self, decision: Decision, family: str | None, now_s: float) -> None:
         length = next((str(bound) for bound in _LENGTHS if decision.prompt_tokens <= bound), _LONGER)

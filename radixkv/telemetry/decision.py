@@ -28,6 +28,7 @@ class Decision:
     action: str
     miss_reason: str | None = None
     request_id: str
+    client_request_id: str | None = None
     time: float  # Unix seconds
     tenant: str | None = None
     worker: str | None = None
@@ -35,11 +36,26 @@ class Decision:
     matched_tokens: int = 0
     engine_cached_tokens: int = 0
     tiers: dict[str, int] = field(default_factory=dict)  # matched tokens; they sum to matched_tokens
+    compressed_tokens: int = 0  # of its context, those whose KV had been compressed, which is lossy
     bytes_restored: int = 0
     restore_ms: float = 0.0
     ttft_ms: float | None = None  # None when the request ended before its first token
     prefill_ms_saved: float | None = None  # None until the prefill speed has been measured
     semantic: JsonObject | None = None  # None unless the semantic cache saw the request
+
+
+@dataclass(frozen=True, kw_only=True)
+class Quality:
+    """How far an answer that came from compressed KV agrees with a cold prefill."""
+
+    stage: str = "quality"
+    request_id: str
+    time: float
+    tenant: str | None
+    compressed_tokens: int
+    scored_tokens: int
+    agreed_tokens: int
+    agreement: float
 
 
 class DecisionLog:
@@ -52,7 +68,7 @@ class DecisionLog:
     def dropped(self) -> int:
         return self._spool.dropped
 
-    def write(self, decision: Decision) -> None:
+    def write(self, decision: Decision | Quality) -> None:
         options = orjson.OPT_APPEND_NEWLINE | orjson.OPT_SERIALIZE_NUMPY
         self._spool.put(lambda: orjson.dumps(decision, option=options))
 

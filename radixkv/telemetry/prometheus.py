@@ -50,7 +50,8 @@ def render(snapshot: JsonObject, sections: Mapping[str, str]) -> bytes:
         def collect(self) -> Iterator[Metric]:
             yield from _request_families(snapshot)
             yield from _tier_families(snapshot["tiers"])
-            yield _ttft_family(snapshot["ttft_ms"])
+            yield _ttft_family("ttft_seconds", snapshot["ttft_ms"], "prefix")
+            yield _ttft_family("tenant_ttft_seconds", snapshot.get("tenant_ttft_ms", {}), "tenant")
             yield from _breakdown_families(snapshot)
             for section, label in sections.items():
                 yield from _section_families(section, snapshot[section], label)
@@ -141,10 +142,10 @@ def _words(name: str) -> str:
     return name.removesuffix("_total").replace("_", " ").capitalize()
 
 
-def _ttft_family(kinds: dict[str, JsonObject]) -> Metric:
+def _ttft_family(name: str, kinds: dict[str, JsonObject], label: str) -> Metric:
     from prometheus_client.core import HistogramMetricFamily
 
-    family = HistogramMetricFamily("radixkv_ttft_seconds", "Time to first token.", labels=["prefix"])
+    family = HistogramMetricFamily(f"radixkv_{name}", "Time to first token.", labels=[label])
     for kind, latency in kinds.items():
         buckets = [(str(int(bound_ms) / 1000), count) for bound_ms, count in latency["at_most"].items()]
         family.add_metric([kind], [*buckets, ("+Inf", latency["count"])], latency["sum"] / 1000)

@@ -3,7 +3,7 @@
 import threading
 import time
 from bisect import bisect_left
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
 from itertools import accumulate
 
@@ -70,12 +70,19 @@ class Stats:
         self._missed_tokens = self._misses.copy()
         self._ttft = {kind: _Latency() for kind in ("cold", "local", "restored")}
         self._breakdown = Breakdown(tenants)
+        self._tenant_ttft: defaultdict[str, _Latency] = defaultdict(_Latency)
         self._sections: dict[str, Callable[[], JsonObject]] = {}
         self._section_labels: dict[str, str] = {}
 
     def add_section(self, name: str, figures: Callable[[], JsonObject], label: str = "kind") -> None:
         """Its numbers become metrics too, and so do its mappings of numbers, by `label`."""
         self._sections[name], self._section_labels[name] = figures, label
+
+    def set_tenants(self, tenants: Iterable[str]) -> None:
+        with self._lock:
+            self._breakdown.set_tenants(tenants)
+            for gone in [name for name in self._tenant_ttft if name not in self._breakdown]:
+                del self._tenant_ttft[gone]
 
     def record_usage(self, tenant: str | None, tokens: Mapping[str, int]) -> None:
         with self._lock:
@@ -101,6 +108,8 @@ class Stats:
                 self._missed_tokens[reason] += int(decision.prompt_tokens - decision.matched_tokens)
             if decision.ttft_ms is not None:
                 self._ttft[self._kind(decision)].add(float(decision.ttft_ms))
+                if decision.tenant and decision.tenant in self._breakdown:
+                    self._tenant_ttft[decision.tenant].add(float(decision.ttft_ms))
 
     def _kind(self, decision: Decision) -> str:
         if self._mode == "shadow":  # the time is real, so it is classed by what really happened
@@ -145,6 +154,7 @@ class Stats:
                 "misses": dict(self._misses),
                 "missed_tokens": dict(self._missed_tokens),
                 "ttft_ms": {kind: latency.snapshot() for kind, latency in self._ttft.items()},
+                "tenant_ttft_ms": {name: latency.snapshot() for name, latency in self._tenant_ttft.items()},
                 "bytes_restored": self._bytes_restored,
                 "restore_ms": self._restore_ms,
                 "prefill_ms_saved": self._prefill_ms_saved,

@@ -14,6 +14,7 @@ class Caller(NamedTuple):
     tenant: str | None = None
     namespace: str = ""
     memory_only: bool = False
+    key_id: str = ""
 
 
 # The holder of the admin key, or anyone at all on a server without tenants.
@@ -27,15 +28,24 @@ class Keyring:
         spaces = namespaces(tenants)
         self._callers = {_digest(key): OPERATOR for key in admin_keys if key}
         for name, tenant in tenants.items():
-            caller = Caller(name, tenant.namespace, spaces[tenant.namespace].memory_only)
-            self._callers |= {_digest(key): caller for key in tenant.api_keys}
+            for digest in map(_digest, tenant.api_keys):
+                # So short a part of its digest tells a tenant's keys apart, and cannot stand in for one.
+                key_id = digest[:4].hex()
+                self._callers[digest] = Caller(
+                    name, tenant.namespace, spaces[tenant.namespace].memory_only, key_id
+                )
+        self._by_id = {(caller.tenant, caller.key_id): caller for caller in self._callers.values()}
 
     def caller(self, headers: Mapping[str, str]) -> Caller | None:
         """Who sent a request; None if no header has a known key, or two name different callers."""
         scheme, _, token = headers.get("authorization", "").strip().partition(" ")
         keys = (token if scheme.lower() == "bearer" else "", *(headers.get(name, "") for name in KEY_HEADERS))
-        known = {self._callers.get(_digest(key.strip())) for key in keys} - {None}
-        return known.pop() if len(known) == 1 else None
+        known = [caller for key in keys if (caller := self._callers.get(_digest(key.strip())))]
+        return known[0] if len({caller.tenant for caller in known}) == 1 else None
+
+    def current(self, caller: Caller) -> Caller | None:
+        """What became of a caller that an earlier keyring gave; None if its key has been revoked."""
+        return self._by_id.get((caller.tenant, caller.key_id))
 
 
 def _digest(key: str) -> bytes:

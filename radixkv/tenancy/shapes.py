@@ -46,8 +46,10 @@ def error(api: Api, status: int, message: str) -> JsonObject:
     if api == "gemini":
         kind = _GOOGLE_STATUSES.get(status, "INVALID_ARGUMENT" if status < 500 else "INTERNAL")
         return {"error": {"code": status, "message": message, "status": kind}}
-    kind = "invalid_request_error" if status < 500 else "server_error"
-    code = "invalid_api_key" if status == 401 else None
+    kind = (
+        "rate_limit_error" if status == 429 else "invalid_request_error" if status < 500 else "server_error"
+    )
+    code = {401: "invalid_api_key", 429: "rate_limit_exceeded"}.get(status)
     return {"error": {"message": message, "type": kind, "param": None, "code": code}}
 
 

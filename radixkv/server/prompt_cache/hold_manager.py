@@ -210,7 +210,7 @@ class HoldManager:
 
     def _room(self, engine: messages.Started, tier: str) -> Room:
         """One group's room. A hold follows the requests that read it, so all must fit in each group."""
-        layout, spaces, budget = engine.layout, self._settings.namespaces, self._settings.pins.budget
+        layout, spaces, budget = engine.layout.on(tier), self._settings.namespaces, self._settings.pins.budget
 
         def blocks(size: Size) -> int:
             return size.tokens(layout.token_bytes) // engine.groups // layout.block_tokens

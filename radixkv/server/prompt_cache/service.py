@@ -6,6 +6,7 @@ import os
 import re
 import signal
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 
 from fastapi import FastAPI
@@ -27,6 +28,7 @@ from radixkv.server.prompt_cache.named import NamedCaches
 from radixkv.server.prompt_cache.pins import PinManager
 from radixkv.server.state import ServerState
 from radixkv.tenancy import breakpoints, named
+from radixkv.tenancy.holds import Hold
 from radixkv.tenancy.holds_file import HoldsFile, NotSavedError
 
 logger = logging.getLogger(__name__)
@@ -80,6 +82,15 @@ class PromptCache:
         app.add_middleware(self._around)
         server.on_ready(self._keep_named)
         server.on_close(self._close)
+
+    @property
+    def holds(self) -> Mapping[str, Hold]:
+        """Every hold, by name. Only prod has any."""
+        return self._manager.holds.by_name if self._manager else {}
+
+    @property
+    def named(self) -> NamedCaches:
+        return self._named
 
     def claim(self, owner: RequestContext, prompt: TokenizedPrompt) -> Claim | None:
         """The holds that a prompt reads and writes, if there are any."""
