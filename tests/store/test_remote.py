@@ -18,7 +18,7 @@ from radixkv.store import Meta, StoreError, StoreUnusable
 from radixkv.store.remote import store as remote_store
 from radixkv.store.remote.purges import OwedPurges, Purge
 from radixkv.store.remote.valkey import Valkey, ValkeyConnection
-from tests.store.blocks import BLOCK_BYTES, Memory, chain, content, impatient, outcome, until
+from tests.store.blocks import BLOCK_BYTES, Memory, chain, content, impatient, memory_for, outcome, until
 from tests.store.remote import (
     PASSWORD,
     find,
@@ -100,6 +100,16 @@ def test_other_identities_and_namespaces_see_nothing(server, store, connect):
     other = connect(server.settings, identity=b"other")
     assert (find(store, KEYS, 4), find(other, KEYS, 5), get(other, KEYS, 5)) == (0, 0, (0, "missing"))
     assert (outcome(other.purge()), find(store, KEYS, 5)) == ((0, None), 30)
+
+
+def test_blocks_that_come_without_pages_are_renewed_and_never_written(server, store):
+    put(store, KEYS[:4], expires_s=time.time() + 100)
+    memory = memory_for(store, KEYS[10:]).fill(KEYS[10:])
+    assert outcome(store.put(KEYS, memory.pages, Meta(0, 0, time.time() + 1000), start=10)) == (30, None)
+    assert holds(store, KEYS) == [True] * 4 + [False] * 6 + [True] * 20
+    assert get(store, KEYS[10:]) == (20, None)
+    assert int(server.command("TTL", *names(KEYS[:1]))) > 500
+    assert outcome(store.put(KEYS, memory.pages.take(slice(0)), Meta(0), start=30)) == (30, None)
 
 
 def test_a_put_writes_only_what_is_missing(server, store):

@@ -153,13 +153,16 @@ class RemoteStore:
         self._health.counters[f"{verb}_blocks"] += blocks
         self._health.counters[f"{verb}_bytes"] += blocks * self.block_bytes
 
-    def put(self, keys: Keys, pages: Pages, meta: Meta) -> Transfer:
+    def put(self, keys: Keys, pages: Pages, meta: Meta, start: int = 0) -> Transfer:
         """Renews what the server has of a path from the root, and writes the rest, ancestors first.
 
         With a `meta.parent`, the keys are a side chain instead: data that belongs to that block, in the
         same namespace, and that a purge removes with it.
+
+        `pages` are those of `keys[start:]`. Earlier blocks are never written, and count in `blocks` whether
+        the server has them or not.
         """
-        pages.require(keys, self.block_bytes)
+        pages.require(keys[start:], self.block_bytes)
         if not len(keys):
             return Transfer(0, None if self._allows("read") else "unavailable")
         with self._lock:
@@ -167,17 +170,20 @@ class RemoteStore:
                 self._health.say("expiry", "it cannot expire blocks, so those with a TTL are not sent to it")
             elif self.writable:
                 task = Task(self._lanes, "write", len(keys))
-                self._lanes.submit(task, partial(self._plan, task, keys.copy(), SpanTable(pages), meta))
+                plan = partial(self._plan, task, keys.copy(), SpanTable(pages), start, meta)
+                self._lanes.submit(task, plan)
                 return task
             self._health.counters["refused_blocks"] += len(keys)
             return Transfer(0, "unavailable")
 
-    def _plan(self, task: Task, keys: Keys, pages: SpanTable, meta: Meta, worker: LaneWorker) -> None:
+    def _plan(
+        self, task: Task, keys: Keys, pages: SpanTable, first: int, meta: Meta, worker: LaneWorker
+    ) -> None:
         names, wanted = self._names.of(keys, meta.namespace), []
         for start in range(0, len(names), _NAMES_PER_CALL):
             part = names[start : start + _NAMES_PER_CALL]
             missing = worker.connection.missing(part)
-            wanted += [start + row for row in missing]
+            wanted += [start + row for row in missing if start + row >= first]
             if (ttl_s := _ttl_s(meta)) is not None and len(missing) < len(part):
                 gone = set(missing)
                 worker.connection.expire([name for row, name in enumerate(part) if row not in gone], ttl_s)
@@ -191,7 +197,7 @@ class RemoteStore:
             for before, row in zip([-1, *wanted], [*wanted, len(names)], strict=True):
                 task.succeed(before + 1, row)
             worker.checkpoint()
-            write, step = partial(self._write, task, names, parents, pages, meta), self._batch_blocks
+            write, step = partial(self._write, task, names, parents, pages, first, meta), self._batch_blocks
             task.last = partial(self._touch, names)
             self._lanes.submit(
                 task, *(partial(write, wanted[at : at + step]) for at in range(0, len(wanted), step))
@@ -203,13 +209,14 @@ class RemoteStore:
         path: list[bytes],
         parents: list[int],
         pages: SpanTable,
+        first: int,
         meta: Meta,
         rows: list[int],
         worker: LaneWorker,
     ) -> None:
         names, staging = [path[row] for row in rows], worker.staging
         with worker.at_pages(task):
-            staging.pack(names, [parents[row] for row in rows], pages, rows)
+            staging.pack(names, [parents[row] for row in rows], pages, [row - first for row in rows])
         worker.connection.write(names, staging.values[: len(rows)], _ttl_s(meta))
         with self._lock:
             self._count("written", len(rows))
