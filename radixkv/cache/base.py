@@ -26,6 +26,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from radixkv.cache.tenants import TenantRules
 from radixkv.core import keys as block_keys
 from radixkv.core.commands import Result, TokenPrefix
 from radixkv.core.keys import NO_KEYS, Keys
@@ -428,9 +429,12 @@ class Tier(Protocol):
     def expire(self, now_s: float) -> None:
         """Deletes the blocks whose TTL has run out."""
 
-    def purge(self, selector: Selector, prefix: Keys | None = None) -> None:
-        """Deletes the selected blocks, or only a prefix and what follows it. Raises StoreError if the
-        deletion may not outlast a restart."""
+    def set_rules(self, rules: TenantRules) -> None:
+        """Applies the tenants' new quotas, reserves and TTLs."""
+
+    def purge(self, targets: Sequence[tuple[Selector, Keys | None]]) -> None:
+        """Deletes each selector's blocks, or only its prefix and what follows that. Raises StoreError if
+        the deletion may not outlast a restart."""
 
     def clear(self) -> None:
         """Forgets every block. Raises StoreError as `purge` does."""

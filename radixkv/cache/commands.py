@@ -1,9 +1,13 @@
 """Carries out what the HTTP process asks of the prod cache. Every rank runs each command at the same step."""
 
+from msgspec.structs import replace
+
 from radixkv.cache.base import GPU, HOST
 from radixkv.cache.manager import CacheManager
+from radixkv.cache.tenants import rules_for
 from radixkv.core import commands
 from radixkv.core.commands import Result, TokenPrefix
+from radixkv.core.namespaces import number_of
 from radixkv.core.scope import Selector, short_id, tenant_id
 from radixkv.policy import Signals
 
@@ -27,6 +31,9 @@ def run(manager: CacheManager, command: commands.Command) -> Result:
             manager.index.end_leases()
         case commands.Invalidate():
             _invalidate(manager, command)
+        case commands.SetTenants():
+            rules = rules_for(command.namespaces, manager.layout.block_tokens, manager.ranks.groups)
+            manager.set_rules(rules, command.time_s)
         case commands.CountErasures():
             return _count_erasures(manager)
         case commands.ReportTiers():
@@ -45,13 +52,19 @@ def run(manager: CacheManager, command: commands.Command) -> Result:
 
 def _invalidate(manager: CacheManager, command: commands.Invalidate) -> None:
     namespace, layout = command.namespace, manager.layout
-    tenant = None if namespace is None else tenant_id(namespace)
+    tenant = None if namespace is None else number_of(namespace)
     if (prefix := command.prefix) is not None:
         if not layout.blocks_in(len(prefix.input_ids)):
             least = layout.block_tokens + layout.lookahead_tokens
             raise ValueError(f"a prefix needs at least one block of {least} tokens")
         adapter = short_id(manager.engine.adapter_digest(prefix.lora_id))
-        manager.invalidate(Selector(tenant or 0, adapter), prefix)
+        extra_keys = command.extra_keys or {namespace or "": prefix.extra_key}
+        manager.invalidate_prefixes(
+            {
+                Selector(tenant_id(name), adapter): replace(prefix, extra_key=k)
+                for name, k in extra_keys.items()
+            }
+        )
     elif command.adapter is not None:
         digests = manager.engine.adapters_named(command.adapter)
         if not digests:
@@ -86,7 +99,7 @@ def _report_tiers(manager: CacheManager) -> Result:
             usage[name] = {
                 "used_tokens": manager.engine.used_tokens(leaves.level),
                 "evicted_tokens_total": index.evicted_tokens[leaves.level],
-                "partitions": {space: leaves.shares.used[i] * size for i, space in index.rules.names.items()},
+                "partitions": index.rules.partitions(leaves.shares.used, size),
             }
             if index.has_points:
                 usage[name]["used_points"] = manager.engine.used_points(leaves.level)

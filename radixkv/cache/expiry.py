@@ -20,7 +20,7 @@ class Expiry:
     def enforce(self, now_s: float) -> None:
         """Ends holds and blocks whose time is up, and trims tenants to their quotas."""
         self._index.holds.expire(now_s)
-        self._delete(self._expired(now_s) if self._index.rules.ttls_s else [])
+        self._delete(self._expired(now_s))
 
     def delete_selected(self, selector: Selector) -> None:
         self._delete([n for n in self._index.tree.root.children.values() if selector.matches(n.state.scope)])

@@ -4,7 +4,7 @@ import logging
 import math
 from array import array
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -29,6 +29,7 @@ from radixkv.cache.memory import MemoryIndex
 from radixkv.cache.quarantine import Quarantine
 from radixkv.cache.ranks import RankGroup
 from radixkv.cache.restore import Restorer
+from radixkv.cache.tenants import TenantRules
 from radixkv.cache.writeback import Writeback
 from radixkv.core import keys as block_keys
 from radixkv.core.commands import TokenPrefix
@@ -201,22 +202,30 @@ class CacheManager:
             prefix, self.root_key(prefix.extra_key, prefix.cache_salt, prefix.lora_id)
         )
 
-    def invalidate(self, selector: Selector, prefix: TokenPrefix | None = None) -> None:
-        """Makes the selected blocks, or only a prefix among them, unreachable, and starts to erase them."""
-        for request in self.engine.started_requests():
-            if selector.matches(request.radixkv.scope):
-                request.skip_radix_cache_insert = True  # what it computes may follow from a deleted block
-        if self.transfers is not None:
-            self.transfers.restorer.invalidate(selector)
-        keys = None
-        if prefix is None:
-            self._expiry.delete_selected(selector)
-        else:
+    def set_rules(self, rules: TenantRules, now_s: float) -> None:
+        """Replaces the tenants' limits, and deletes what is above the new quotas."""
+        self.index.set_rules(rules, max(self.now_s, now_s))
+        for tier in self.tiers:
+            tier.set_rules(rules)
+        self.advance(now_s)
+
+    def invalidate(self, selector: Selector) -> None:
+        """Makes the selected blocks unreachable, and starts to erase them."""
+        self._disown(selector)
+        self._expiry.delete_selected(selector)
+        self._delete_below(lambda tier: tier.purge([(selector, None)]))
+
+    def invalidate_prefixes(self, prefixes: Mapping[Selector, TokenPrefix]) -> None:
+        """As `invalidate`, for one prefix among each selector's blocks. Each tier is searched once."""
+        targets = []
+        for selector, prefix in prefixes.items():
+            self._disown(selector)
             root = self.root_key(prefix.extra_key, prefix.cache_salt, prefix.lora_id)
             blocks = self.layout.blocks_in(len(prefix.input_ids))
             keys = block_keys.of_prompt(root, array("q", prefix.input_ids), self.layout, blocks)
             self._expiry.delete_prefix(self.matched_path(prefix), blocks)
-        self._delete_below(lambda tier: tier.purge(selector, keys))
+            targets.append((selector, keys))
+        self._delete_below(lambda tier: tier.purge(targets))
 
     def before_reset(self) -> None:
         """The engine is about to empty its tree and its pools."""
@@ -267,6 +276,14 @@ class CacheManager:
             self.transfers.writeback.write_hottest(self.now_s, timeout_s / 2, room_blocks)
         for tier in self.tiers:
             tier.close(timeout_s / 8)
+
+    def _disown(self, selector: Selector) -> None:
+        """Keeps running requests and reads from bringing back blocks that are about to be deleted."""
+        for request in self.engine.started_requests():
+            if selector.matches(request.radixkv.scope):
+                request.skip_radix_cache_insert = True  # what it computes may follow from a deleted block
+        if self.transfers is not None:
+            self.transfers.restorer.invalidate(selector)
 
     def _delete_below(self, delete: Callable[[Tier], None]) -> bool:
         """Returns whether every rank's deletions will outlast a restart."""

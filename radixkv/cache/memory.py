@@ -22,8 +22,13 @@ class Leaves(set[Node]):
         super().__init__()
         self.level = LEVELS[tier]
         self.policy = Policy(history)
-        self.shares = Shares({**rules.limits.get(tier, {}), PENDING_DELETE.tenant: Limits(quota=0)})
+        self.shares = Shares({})
         self.stranded: dict[Node, None] = {}  # leaves that had no resume point when they were last seen
+        self._tier = tier
+        self.set_rules(rules)
+
+    def set_rules(self, rules: TenantRules) -> None:
+        self.shares.set_limits({**rules.limits.get(self._tier, {}), PENDING_DELETE.tenant: Limits(quota=0)})
 
     def add(self, node: Node) -> None:
         if node not in self:
@@ -208,6 +213,23 @@ class MemoryIndex:
                 self._most_expiries = 2 * len(self.expiries) + 64
             heapq.heappush(self.expiries, (expires_s, node.id))
         node.state.expires_s = expires_s
+
+    def set_rules(self, rules: TenantRules, now_s: float) -> None:
+        """A new or shorter TTL counts from now. The blocks of a tenant that has left expire as before."""
+        before, self.rules = self.rules, rules
+        for leaves in self.levels:
+            leaves.set_rules(rules)
+        if rules.ttls_s == before.ttls_s:
+            return
+        self.expiries = []
+        for node in self.tree.nodes():
+            state = node.state
+            if ttl_s := rules.ttls_s.get(state.scope.tenant):
+                state.expires_s = min(state.expires_s or math.inf, now_s + ttl_s)
+            elif state.scope.tenant in rules.names:
+                state.expires_s = 0.0
+            if state.expires_s:
+                heapq.heappush(self.expiries, (state.expires_s, node.id))
 
     def set_scope(self, node: Node, scope: Scope) -> None:
         node.state.scope = scope

@@ -1,10 +1,12 @@
 """Tenants as the scheduler sees them: lifetimes and limits, by tenant id."""
 
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from radixkv.config import Settings
 from radixkv.core.layout import KvLayout
+from radixkv.core.namespaces import NamespaceLimits, limits_of, unnamed
 from radixkv.core.scope import tenant_id
 from radixkv.policy import Limits
 
@@ -15,14 +17,26 @@ class TenantRules(NamedTuple):
     memory_only: list[int]
     limits: dict[str, dict[int, Limits]]  # by tier, in blocks
 
+    def partitions(self, used_blocks: Mapping[int, int], block_tokens: int) -> dict[str, int]:
+        """The tokens of each namespace that has any. One that is not configured is named by its id."""
+        return {
+            self.names.get(number) or unnamed(number): blocks * block_tokens
+            for number, blocks in used_blocks.items()
+            if number > 0 and blocks
+        }
+
 
 NONE = TenantRules({}, {}, [], {})
 
 
 def configured(settings: Settings, layout: KvLayout, groups: int = 1) -> TenantRules:
+    return rules_for(limits_of(settings, layout.token_bytes), layout.block_tokens, groups)
+
+
+def rules_for(namespaces: Mapping[str, NamespaceLimits], block_tokens: int, groups: int) -> TenantRules:
     """The rules for one data-parallel group, which gets an equal share of each quota and reserve."""
     rules = TenantRules({}, {}, [], {"gpu": {}, "host-memory": {}, "nvme": {}})
-    for name, tenant in settings.namespaces.items():
+    for name, tenant in namespaces.items():
         number = tenant_id(name)
         rules.names[number] = name
         if tenant.ttl_s is not None:
@@ -30,11 +44,8 @@ def configured(settings: Settings, layout: KvLayout, groups: int = 1) -> TenantR
         if tenant.memory_only:
             rules.memory_only.append(number)
         quota, reserved = (
-            {
-                str(tier): size.tokens(layout.token_bytes) // layout.block_tokens // groups
-                for tier, size in sizes.items()
-            }
-            for sizes in (tenant.quota, tenant.reserved)
+            {tier: tokens // block_tokens // groups for tier, tokens in sizes.items()}
+            for sizes in (tenant.quota_tokens, tenant.reserved_tokens)
         )
         # Host memory repeats the GPU's blocks.
         if "host-memory" in quota:

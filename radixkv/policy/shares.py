@@ -28,10 +28,13 @@ class Shares:
 
     def __init__(self, limits: dict[int, Limits]) -> None:
         self.used: Counter[int] = Counter()
-        self._limits = limits
-        self._quotas = [(partition, own.quota) for partition, own in limits.items() if own.quota < math.inf]
         self._asked_s: dict[int, float] = {}
         self._now_s = 0.0
+        self.set_limits(limits)
+
+    def set_limits(self, limits: dict[int, Limits]) -> None:
+        self._limits = limits
+        self._quotas = [(partition, own.quota) for partition, own in limits.items() if own.quota < math.inf]
 
     def asked(self, partition: int, now_s: float) -> None:
         self._asked_s[partition] = self._now_s = now_s

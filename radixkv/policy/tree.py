@@ -87,6 +87,10 @@ class BlockTree:
         self._link(_Run(parent, path, mark or self._history.fresh_mark(), partition))
         return self._make_room(path)
 
+    def trim(self) -> Ids:
+        """Evicts what is above a quota, as after one was lowered, and returns it."""
+        return self._make_room(array("Q"))
+
     def side_chains(self, ids: Ids, last_ids: Ids) -> Ids:
         """The blocks of each chain that hangs from one of `ids` and ends in that one's entry in
         `last_ids`."""

@@ -8,6 +8,7 @@ import numpy as np
 from radixkv.cache.base import Clock, Match, Request, UsedPath, Written, keys_of
 from radixkv.cache.expiry import HELD_RECHECK_S
 from radixkv.cache.memory import MemoryIndex
+from radixkv.cache.tenants import TenantRules
 from radixkv.cache.tiers.measured import MeasuredTier
 from radixkv.core import keys as block_keys
 from radixkv.core.commands import Result
@@ -62,8 +63,7 @@ class DiskTier(MeasuredTier):
             self._order.restore(store.runs(), lambda i: Scope.unpacked(store.namespace_of(i)).tenant)
         )
         index.holds.lowest = self
-        for tenant in index.rules.memory_only:
-            self.purge(Selector(tenant))
+        self.purge([(Selector(tenant), None) for tenant in index.rules.memory_only])
 
     @property
     def erasures(self) -> tuple[int, str | None]:
@@ -157,18 +157,15 @@ class DiskTier(MeasuredTier):
             if len(gone):
                 self._erase(gone)
 
-    def purge(self, selector: Selector, prefix: Keys | None = None) -> None:
-        order = self._order
-        if prefix is None:
-            ids = self.store.ids_in(*selector.packed)
-            for head in np.intersect1d(order.heads(), ids):
-                order.remove(np.array([head]))
-        else:
-            # The resume points along the prefix go too, unless held, or they would keep its start alive.
-            path = np.ascontiguousarray(prefix[:, 0])
-            followers, pieces = order.remove(path), order.side_chains(path, block_keys.point_ids(path))
-            ids = np.concatenate([followers, order.prune(np.concatenate([path, pieces]))])
-        self._erase(ids)
+    def set_rules(self, rules: TenantRules) -> None:
+        self._ttls_are_applied &= rules.ttls_s == self._rules.ttls_s
+        self._rules = rules
+        self._order.shares.set_limits(rules.limits.get(self.name, {}))
+        self._evict(self._order.trim())
+
+    def purge(self, targets: Sequence[tuple[Selector, Keys | None]]) -> None:
+        if targets:
+            self._erase(np.concatenate([self._remove(*target) for target in targets]))
 
     def clear(self) -> None:
         for notify in self.on_delete:
@@ -202,7 +199,7 @@ class DiskTier(MeasuredTier):
             "evicted_tokens_total": self._evicted_blocks * size,
             "refused_tokens_total": self._budget.refused_blocks * size,
             "refused_then_missed_tokens_total": self._budget.missed_blocks * size,
-            "partitions": {name: used[tenant] * size for tenant, name in self._rules.names.items()},
+            "partitions": self._rules.partitions(used, size),
         }
 
     def check(self) -> None:
@@ -211,6 +208,20 @@ class DiskTier(MeasuredTier):
 
     def close(self, timeout_s: float) -> None:
         self.store.close(timeout_s)
+
+    def _remove(self, selector: Selector, prefix: Keys | None) -> Ids:
+        """Takes the blocks of a purge out of the order, and returns them."""
+        order = self._order
+        if prefix is None:
+            ids = self.store.ids_in(*selector.packed)
+            for head in np.intersect1d(order.heads(), ids):
+                order.remove(np.array([head]))
+        else:
+            # The resume points along the prefix go too, unless held, or they would keep its start alive.
+            path = np.ascontiguousarray(prefix[:, 0])
+            followers, pieces = order.remove(path), order.side_chains(path, block_keys.point_ids(path))
+            ids = np.concatenate([followers, order.prune(np.concatenate([path, pieces]))])
+        return ids
 
     def _with_point(self, block_id: int) -> list[int]:
         point_id = block_keys.point_ids(np.array([block_id], np.uint64)).item()

@@ -1,11 +1,12 @@
 """One rank's view of the tier that a stage shares. Its server evicts; we only look up, read and write."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from radixkv.cache.base import Clock, Match, Request, UsedPath, Written, keys_of
+from radixkv.cache.tenants import TenantRules
 from radixkv.cache.tiers.measured import MeasuredTier
 from radixkv.core import keys as block_keys
 from radixkv.core.commands import Result
@@ -107,13 +108,16 @@ class RemoteTier(MeasuredTier):
     def expire(self, now_s: float) -> None:
         """The server expires blocks by itself."""
 
-    def purge(self, selector: Selector, prefix: Keys | None = None) -> None:
+    def set_rules(self, rules: TenantRules) -> None:
+        """The server has no quotas, and gets a block's TTL with the block."""
+
+    def purge(self, targets: Sequence[tuple[Selector, Keys | None]]) -> None:
         for notify in self.on_delete:
             notify(None)
-        self._store.purge(*selector.packed, prefix)
+        self._store.purge_many((*selector.packed, prefix) for selector, prefix in targets)
 
     def clear(self) -> None:
-        self.purge(Selector())
+        self.purge([(Selector(), None)])
 
     def set_enabled(self, on: bool) -> None:
         self._store.set_enabled(on)
