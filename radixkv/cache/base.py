@@ -406,6 +406,12 @@ class Tier(Protocol):
     def lookup(self, request: Request, match: Match) -> Lookup | None:
         """None if the tier cannot be asked now."""
 
+    def peek(self, keys: Keys, scope: Scope) -> Transfer:
+        """Its `present` says which of these blocks the tier has. Nothing is marked as used.
+
+        A local tier reads only the ids.
+        """
+
     def read(self, keys: Keys, pages: Pages, scope: Scope) -> Transfer: ...
 
     def on_short_read(self, unread: Keys, error: str | None) -> str:

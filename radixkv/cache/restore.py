@@ -44,6 +44,7 @@ class _Waiter:
 
     request: Request
     phase: _Phase = _Phase.READY
+    depth: int = 0  # where its read will end, once one is chosen
     needed_blocks: int = 0  # while deferred
     gives_up_s: float = 0.0  # while behind writes
     may_wait: bool = True  # for writes, which it does once
@@ -128,6 +129,11 @@ class Restorer:
             self._plan(waiter)
         return waiter is None or waiter.phase is _Phase.READY
 
+    def expected_blocks(self, rid: str) -> int:
+        """The depth to which a tier is going to bring the request, or 0 if no read is chosen."""
+        waiter = self._waiters.get(rid)
+        return 0 if waiter is None or waiter.phase in (_Phase.READY, _Phase.PLANNING) else waiter.depth
+
     def restored(self, rid: str) -> tuple[int, int] | None:
         """The depths between which the request's blocks came from a tier."""
         waiter = self._waiters.get(rid)
@@ -193,7 +199,7 @@ class Restorer:
         if (read := self._reads.get(name)) is not None:
             read.tier.restores.shared += 1
             read.waiters.append(waiter)
-            waiter.phase = _Phase.READING
+            waiter.phase, waiter.depth = _Phase.READING, read.depth
         return read is not None
 
     def _on_choice(self, waiter: _Waiter, match: Match, root_key: bytes, choice: Choice | None) -> None:
@@ -210,6 +216,7 @@ class Restorer:
         name = (keys[match.kv] if blocks else block_keys.points(keys[-1])[0]).tobytes()
         if self._join(waiter, name):
             return
+        waiter.depth = choice.depth
         if not waiter.locks and not self._has_room(blocks):
             waiter.phase, waiter.needed_blocks = _Phase.DEFERRED, blocks
             return
@@ -276,7 +283,7 @@ class Restorer:
             moved_s=now_s,
         )
         self._held_blocks += len(keys)
-        waiter.phase = _Phase.READING
+        waiter.phase, waiter.depth = _Phase.READING, depth
 
     # From a read to the tree.
 

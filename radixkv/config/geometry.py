@@ -1,6 +1,14 @@
 """The default sizes of blocks and pools."""
 
 DEFAULT_BLOCK_TOKENS = 16
-# `[gpu, nvme]` and `[gpu, remote]` still pass through host memory. That pool repeats the GPU's, and is this
-# many times its size, to cover pages on their way down.
+# `[gpu, nvme]` and `[gpu, remote]` still pass through host memory. That pool is this many times the GPU's,
+# so that the longest prefix can be read back while other pages are on their way down.
 STAGING_RATIO = 1.25
+
+
+def ahead_blocks(gpu_blocks: int, host_blocks: int) -> int:
+    """How many of the GPU's next victims are kept copied to host memory.
+
+    The two pools together hold that much less than their sum.
+    """
+    return min(gpu_blocks // 8, host_blocks // 4)

@@ -89,6 +89,11 @@ class DiskTier(MeasuredTier):
         hidden = kv == match.kv and self._order.match(head[:, 0]) > match.kv and self._in_trouble()
         return _Found(kv, points, hidden)
 
+    def peek(self, keys: Keys, scope: Scope) -> Transfer:
+        found = Transfer()
+        found.present = self.store.holds_ids(keys[:, 0])
+        return found
+
     def read(self, keys: Keys, pages: Pages, scope: Scope) -> Transfer:
         return self.store.get(keys, pages)
 

@@ -80,6 +80,9 @@ class RemoteTier(MeasuredTier):
         self._lookups.append(_RemoteLookup(match, blocks, points))
         return self._lookups[-1]
 
+    def peek(self, keys: Keys, scope: Scope) -> Transfer:
+        return self._store.holds(keys, scope.packed)
+
     def read(self, keys: Keys, pages: Pages, scope: Scope) -> Transfer:
         return self._store.get(keys, pages, scope.packed)
 
