@@ -11,6 +11,7 @@ from radixkv.cli import LazyGroup
     package="radixkv.bench",
     names=[
         "breakpoints",
+        "client",
         "fp8",
         "gpu",
         "overhead",
