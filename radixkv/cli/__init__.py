@@ -38,6 +38,7 @@ class LazyGroup(click.Group):
         "metrics",
         "plan",
         "probe",
+        "replicas",
         "route",
         "selftest",
         "simulate",

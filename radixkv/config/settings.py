@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Annotated, Literal, Self, get_args
 
-from pydantic import Field, JsonValue, ValidationInfo, field_validator
+from pydantic import AfterValidator, Field, JsonValue, ValidationInfo, field_validator
 
 from radixkv.config.errors import quoted
 from radixkv.config.geometry import DEFAULT_BLOCK_TOKENS
@@ -25,6 +25,15 @@ Compression = Literal["none", "int8"]
 
 DEFAULT_PORT = 30000
 DEFAULT_TIERS: tuple[Tier, ...] = ("gpu", "host-memory")
+
+
+def _in_bytes(size: Size) -> Size:
+    if size.unit != "bytes":
+        raise ValueError("give it in bytes, such as 32MiB")
+    return size
+
+
+Bytes = Annotated[Size, AfterValidator(_in_bytes)]
 
 
 class Pool(Section):
@@ -68,6 +77,9 @@ class KvCache(Section):
     log: Path | None = None
     trace: Path | None = None
     keep_billing_header: bool = False
+    repair_late_system: bool = True
+    repair_tool_choice: bool = True
+    explain_sample: Bytes | None = None
     shutdown_timeout_s: float = Field(default=10.0, ge=0, le=3600)
 
     @property
@@ -114,7 +126,7 @@ class Settings(Section):
     pins: Pins = Pins()
     semantic_cache: SemanticCache = SemanticCache()
     state: Path  # `load` fills it in: the default depends on the port
-    max_body_size: Size = Size(amount=32 * 2**20, unit="bytes")
+    max_body_size: Bytes = Size(amount=32 * 2**20, unit="bytes")
 
     @property
     def namespaces(self) -> dict[str, Tenant]:
@@ -132,13 +144,6 @@ class Settings(Section):
         if cache.block_size_is_set or not re.fullmatch("[1-9][0-9]{0,4}", page_size):
             return cache
         return cache.with_page_size(int(page_size))
-
-    @field_validator("max_body_size")
-    @classmethod
-    def _in_bytes(cls, size: Size) -> Size:
-        if size.unit != "bytes":
-            raise ValueError("give it in bytes, such as 32MiB")
-        return size
 
     @field_validator("host")
     @classmethod

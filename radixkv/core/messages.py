@@ -6,7 +6,7 @@ The first rank of each data-parallel group reports for the group. Times are `tim
 import msgspec
 
 from radixkv.core.commands import Result
-from radixkv.core.layout import KvLayout
+from radixkv.core.layout import KvLayout, Part
 
 
 class _Event(msgspec.Struct, tag=True, array_like=True, kw_only=True):
@@ -24,6 +24,7 @@ class Started(_Event):
     release: str = ""  # the same for replicas with the same model and cache settings
     points: dict[str, int] = {}  # how many resume points the GPU and host memory have room for
     notices: list[str] = []  # a sentence for each configured tier that is off, with the reason
+    int8_parts: tuple[Part, ...] = ()  # the layout's parts as int8; none if they cannot be packed
 
 
 class Identified(_Event):
@@ -83,6 +84,7 @@ class Released(_Event):
     finish_reason: str | None  # None when preempted
     output_tokens: int
     tail: bytes  # the generated part that was cached: tokens in shadow mode, block ids in prod
+    compressed_tokens: int = 0  # of its context, those whose KV had been compressed
 
 
 class Flushed(_Event):

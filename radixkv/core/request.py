@@ -25,3 +25,6 @@ class RequestMeta(msgspec.Struct, frozen=True):
     namespace: str = ""  # its tenant's
     memory_only: bool = False
     holds: tuple[HoldRequest, ...] = ()
+    uncached: bool = False  # it neither reads the cache nor adds to it
+    tenant: str = ""
+    weight: float = 1.0  # the tenant's, for its turns in the queue

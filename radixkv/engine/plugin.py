@@ -21,6 +21,7 @@ def register() -> None:
     import radixkv_patches
 
     from radixkv.config import roles, runtime
+    from radixkv.core import packing
     from radixkv.engine import cpu, cuda
 
     settings = runtime.settings()
@@ -40,6 +41,8 @@ def register() -> None:
         radixkv_patches.apply("disagg_pairing", *([] if cuda.has_gpu() else ["cpu_transfer"]))
         if mode == "prod":
             radixkv_patches.apply("disagg_transfer", *(["disagg_decode"] if role == "decode" else []))
+    if mode == "prod" and packing.is_on(settings.kv_cache):
+        radixkv_patches.apply("packed_pools")
     if "RADIXKV_TIMING_FILE" in os.environ:
         radixkv_patches.apply("cache_timing")
     if mode == "prod":

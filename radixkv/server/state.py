@@ -43,7 +43,6 @@ class ServerState:
         """Shadow mode and prod need `send_command`."""
         self.settings = settings
         self.guard = Guard("account for a request")
-        self.billing = Billing(settings)
         self.prefill = PrefillCost()
         self.load = Load(self.prefill)
         self.identity = EngineIdentity()
@@ -53,6 +52,8 @@ class ServerState:
         self.record_digests: Callable[[], dict[str, str]] = dict  # of pins and named caches, for routers
         mode = settings.kv_cache.mode
         self.stats = Stats(mode, lambda: self.observer.log.dropped if self.observer else 0, settings.tenants)
+        self.billing = Billing(settings, self.stats.record_usage)
+        self._on_settings: list[Callable[[Settings], None]] = []
         self._on_event: list[Callable[[messages.Event], None]] = []
         self._on_ready: list[Callable[[], Awaitable[None]]] = []
         self._on_close: list[Callable[[], None]] = []
@@ -105,6 +106,18 @@ class ServerState:
     def on_invalidate(self, callback: Callable[[str | None], None]) -> None:
         self._on_invalidate.append(callback)
 
+    def on_settings(self, callback: Callable[[Settings], None]) -> None:
+        self._on_settings.append(callback)
+
+    def replace_settings(self, settings: Settings) -> None:
+        """Takes on new tenants, prices and pins. No request sees only a part of the change."""
+        self.settings = settings
+        self.gate.set_tenants(settings.tenants)
+        self.billing.set_prices(settings.prices)
+        self.stats.set_tenants(settings.tenants)
+        for callback in self._on_settings:
+            callback(settings)
+
     def invalidated(self, namespace: str | None) -> None:
         """Tells the layers that a namespace was invalidated; None stands for every namespace."""
         for callback in self._on_invalidate:
@@ -128,14 +141,12 @@ class ServerState:
     def responded(self, ended: RequestContext) -> None:
         if ended.closed:
             return
-        self.billing.note(ended)
         if self.observer is not None:
             self.channel.drain()
         ended.closed = True
+        self.billing.note(ended)
         if self.observer is not None:
             self.guard(self.observer.responded, ended)
-            if ended.billed is not None:
-                self.stats.record_usage(ended.tenant, ended.billed.usage.by_price())
 
     async def refresh(self) -> None:
         """Brings the tiers' figures in `stats` up to date."""
@@ -168,6 +179,9 @@ class ServerState:
             "role": roles.role(self.settings),
             "block_size": layout.block_tokens,
             "bytes_per_token": layout.token_bytes,
+            "stored_bytes_per_token": layout.stored.token_bytes,
+            "compression": cache.compression if layout.packed else "none",
+            "int8_parts": msgspec.to_builtins(event.int8_parts),
             "point_bytes": layout.point_bytes,
             "point_grid_tokens": layout.point_grid_tokens,
             "lookahead_tokens": layout.lookahead_tokens,

@@ -1,7 +1,7 @@
 """Puts our layers and routes into SGLang's app.
 
 From the outside in: the gate, SGLang's own layers with its check of keys, the request's context, the
-check of flushes, the prompt cache, the load, the semantic cache, and the route.
+tenants' limits, the check of flushes, the prompt cache, the load, the semantic cache, and the route.
 """
 
 import sqlite3
@@ -20,8 +20,10 @@ from radixkv.config import runtime
 from radixkv.core.commands import RPC_METHOD
 from radixkv.engine.http import dispatch, replica
 from radixkv.engine.http.prefixes import SglangPrefixes
-from radixkv.server import routes, semantic_cache
+from radixkv.engine.http.responses import SglangResponses
+from radixkv.server import routes, semantic_cache, usage
 from radixkv.server.access import level_of
+from radixkv.server.admission import Admission
 from radixkv.server.flush import FlushMiddleware
 from radixkv.server.gate import AuthGate
 from radixkv.server.middleware import ContextMiddleware
@@ -39,6 +41,9 @@ def install() -> None:
     app.router.routes += routes.of(server)
     their_layers, app.user_middleware = app.user_middleware, []
     app.add_middleware(ContextMiddleware, server)
+    admission = Admission(server, SglangResponses(app.state))
+    app.add_middleware(admission.around)
+    usage.install(app, server)
     if settings.kv_cache.mode == "prod":
         app.add_middleware(FlushMiddleware, server.channel)
     try:
