@@ -43,7 +43,7 @@ class Pool(Section):
 class HostMemory(Section):
     size: Size | None = None
     # The size as a multiple of the GPU pool, as HiCache's flag gives it.
-    ratio: float | None = Field(default=None, gt=1, le=10_000, exclude_if=lambda ratio: ratio is None)
+    ratio: float | None = Field(default=None, gt=0, le=10_000, exclude_if=lambda ratio: ratio is None)
 
 
 class Nvme(Section):
