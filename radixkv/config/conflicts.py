@@ -71,6 +71,7 @@ _DISAGGREGATED = _because(
     "dp-size attn-dp-size enable-dp-attention pp-size attn-cp-size dcp-size enable-prefill-cp",
 )
 _DECODE = _because("a decode replica cannot preempt by priority", "enable-priority-scheduling")
+_COMPRESSED = _because("such KV already takes 8 bits or fewer; keep one of the two", "kv-cache-dtype")
 _COUNTS = "dp-size attn-dp-size dwdp-size pp-size attn-cp-size dcp-size tokenizer-worker-num"
 # Values with which a flag asks for nothing, so that a deployment template may spell them out.
 _IDLE = dict.fromkeys(_COUNTS.split(), "1") | {"disaggregation-mode": "null", "decoupled-spec-role": "null"}
@@ -92,6 +93,8 @@ def reason(name: str, value: object, settings: Settings) -> str | None:
         tables["with disaggregation"] = _DISAGGREGATED
     if mode == "prod" and roles.role(settings) == "decode":
         tables["on a decode replica"] = _DECODE
+    if mode in ("shadow", "prod") and settings.kv_cache.compression != "none" and "fp" in str(value).lower():
+        tables["with kv-cache.compression"] = _COMPRESSED
     if settings.tenants:
         tables["with tenants"] = _OTHER_FRONT_ENDS | _TENANTS
     if settings.prices:

@@ -7,6 +7,7 @@ import msgspec
 
 from radixkv.config import ConfigError, Settings
 from radixkv.config.tenants import first_tenants
+from radixkv.core.layout import KvLayout
 from radixkv.core.scope import tenant_id
 
 
@@ -51,23 +52,30 @@ def check_ids(settings: Settings) -> None:
             raise ConfigError(cause, f"tenants.{name}")
 
 
-def check_shares(settings: Settings, tier_tokens: Mapping[str, int], token_bytes: int) -> None:
+def check_shares(settings: Settings, tier_tokens: Mapping[str, int], layout: KvLayout) -> None:
     """Refuses quotas and reserves that do not fit. Those in one unit were compared as the file was read."""
     left, first_names = dict(tier_tokens), first_tenants(settings.tenants)
     block = settings.kv_cache.block_size
-    rate = f"at {token_bytes:,} bytes per token"
     for namespace, limits in settings.namespaces.items():
         name = first_names[namespace]
         for tier, quota in limits.quota.items():
+            token_bytes = layout.on(tier).token_bytes
             if quota.tokens(token_bytes) < block:
-                cause = f"{quota} is less than one block of {block} tokens, {rate}"
+                cause = f"{quota} is less than one block of {block} tokens, {_rate(token_bytes)}"
                 raise ConfigError(cause, f"tenants.{name}.quota.{tier}")
         for tier, share in limits.reserved.items():
+            token_bytes = layout.on(tier).token_bytes
             tokens, key = share.tokens(token_bytes), f"tenants.{name}.reserved.{tier}"
             if tier in limits.quota and tokens > limits.quota[tier].tokens(token_bytes):
-                raise ConfigError(f"{share} is more than the quota of {limits.quota[tier]}, {rate}", key)
+                raise ConfigError(
+                    f"{share} is more than the quota of {limits.quota[tier]}, {_rate(token_bytes)}", key
+                )
             if tier in left:
                 left[tier] -= tokens
                 if left[tier] < 0:
                     cause = f"the reserved shares add up to more than the tier's {tier_tokens[tier]:,} tokens"
-                    raise ConfigError(f"{cause}, {rate}", key)
+                    raise ConfigError(f"{cause}, {_rate(token_bytes)}", key)
+
+
+def _rate(token_bytes: int) -> str:
+    return f"at {token_bytes:,} bytes per token"

@@ -76,7 +76,7 @@ def _check(settings: Settings, on_cpu: bool) -> tuple[Settings, Flags]:
     folder = checkpoint.folder_of(settings.model, flags.get("revision"))
     draft, revision = flags.get("speculative-draft-model-path"), flags.get("speculative-draft-model-revision")
     is_here = folder and (not draft or checkpoint.folder_of(draft, revision))
-    sizes.check(settings, flags, on_cpu, model.bytes_per_token(settings, flags) if is_here else None, folder)
+    sizes.check(settings, flags, on_cpu, model.layout(settings, flags) if is_here else None, folder)
     return settings, flags
 
 
@@ -114,17 +114,18 @@ def _serve(settings: Settings, flags: Flags, document: Document, on_cpu: bool) -
 def _with_model(settings: Settings, flags: Flags, on_cpu: bool) -> Flags:
     """Fetches the model's config, checks the sizes against it, and sets the flags that depend on it."""
     cache, flags = settings.kv_cache, dict(flags)
-    token_bytes = model.bytes_per_token(settings, flags)
+    layout = model.layout(settings, flags)
     folder = checkpoint.folder_of(settings.model, flags.get("revision"))
-    sizes.check(settings, flags, on_cpu, token_bytes, folder)
+    sizes.check(settings, flags, on_cpu, layout, folder)
     is_default_page = not cache.block_size_is_set and settings.sglang.get("page-size") is None
     if is_default_page and checkpoint.architecture(folder).startswith(_CHOOSE_THEIR_PAGE_SIZE):
         flags.pop("page-size", None)
     if cache.gpu.size is None or not pool_follows_size(settings, on_cpu):
         return flags
-    if token_bytes is None and cache.gpu.size.unit == "bytes":
+    if layout is None and cache.gpu.size.unit == "bytes":
         raise ConfigError("the bytes per token of this model are not known; give tokens", "kv-cache.gpu.size")
-    tokens = sizes.group_pool_tokens(cache.gpu.size, token_bytes or 1, Parallelism.of(flags).groups)
+    token_bytes = layout.token_bytes if layout else 1
+    tokens = sizes.group_pool_tokens(cache.gpu.size, token_bytes, Parallelism.of(flags).groups)
     return flags | {"max-total-tokens": max(1, tokens // cache.block_size) * cache.block_size}
 
 

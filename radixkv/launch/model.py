@@ -45,12 +45,6 @@ def layout(settings: Settings, flags: Flags) -> KvLayout | None:
         return None
 
 
-def bytes_per_token(settings: Settings, flags: Flags) -> int | None:
-    """What each further token costs. None if only SGLang can tell."""
-    found = layout(settings, flags)
-    return found.token_bytes if found else None
-
-
 def _attention_ranks(flags: Flags) -> int:
     groups = flags.get("attn-dp-size") or (flags.get("dp-size", 1) if flags.get("enable-dp-attention") else 1)
     return max(int(flags.get("tp-size", 1)) // max(int(groups), 1), 1)

@@ -13,6 +13,7 @@ from radixkv.config.flags import Flags
 from radixkv.config.geometry import STAGING_RATIO
 from radixkv.config.parallel import Parallelism
 from radixkv.config.size import format_bytes
+from radixkv.core.layout import KvLayout
 from radixkv.core.namespaces import check_shares
 from radixkv.engine import cuda
 from radixkv.launch import checkpoint, memory
@@ -27,28 +28,28 @@ class Claim(NamedTuple):
 
 
 def check(
-    settings: Settings, flags: Flags, on_cpu: bool, token_bytes: int | None, model: Path | None = None
+    settings: Settings, flags: Flags, on_cpu: bool, layout: KvLayout | None, model: Path | None = None
 ) -> None:
     """Raises ConfigError for sizes that cannot work here.
 
-    Without `token_bytes`, it checks only what needs no conversion between bytes and tokens. Without the
+    Without a `layout`, it checks only what needs no conversion between bytes and tokens. Without the
     `model`'s folder, it leaves the weights out.
     """
     cache, parallelism = settings.kv_cache, Parallelism.of(flags)
     sizes = _replica_sizes(settings, flags, parallelism.groups) if cache.mode in ("shadow", "prod") else {}
     each = f" for each of {parallelism.groups} groups" if parallelism.groups > 1 else ""
-    for tier, size in sizes.items():
-        is_known = size.unit == "tokens" or token_bytes
-        if is_known and size.tokens(token_bytes or 1) < cache.block_size * parallelism.groups:
+    token_bytes = {tier: layout.on(tier).token_bytes if layout else 0 for tier in sizes}
+    known = {tier: size for tier, size in sizes.items() if layout or size.unit == "tokens"}
+    tokens = {tier: size.tokens(token_bytes[tier] or 1) for tier, size in known.items()}
+    for tier, size in known.items():
+        if tokens[tier] < cache.block_size * parallelism.groups:
             raise _error(tier, f"{size} is less than one block of {cache.block_size} tokens{each}")
-    if "gpu" in sizes and "host-memory" in sizes:
-        _check_host_exceeds_gpu(sizes["gpu"], sizes["host-memory"], token_bytes, parallelism.groups)
-    if token_bytes and sizes:
-        check_shares(settings, {tier: size.tokens(token_bytes) for tier, size in sizes.items()}, token_bytes)
+    if layout and sizes:
+        check_shares(settings, tokens, layout)
 
     # Shadow allocates no tier, so it may ask about hardware that has not been bought yet.
     local_bytes = {
-        tier: size.bytes(token_bytes or 0) // parallelism.nodes
+        tier: size.bytes(token_bytes[tier]) // parallelism.nodes
         for tier, size in sizes.items()
         if cache.mode == "prod"
     }
@@ -88,7 +89,7 @@ def _pools(settings: Settings, local_bytes: dict[str, int], on_cpu: bool) -> Cla
     """The host pool, and on a CPU the engine's own pool too."""
     cache, gpu_bytes = settings.kv_cache, local_bytes.get("gpu", 0)
     if "host-memory" in cache.tiers:
-        ratio = cache.host_memory.ratio or 1  # a pool of the default size shrinks to fit, down to the GPU's
+        ratio = cache.host_memory.ratio or 0  # a pool of the default size shrinks to fit
     else:
         ratio = STAGING_RATIO if len(cache.tiers) > 1 else 0
     host_bytes = local_bytes.get("host-memory") or int(gpu_bytes * ratio)
@@ -140,15 +141,6 @@ def _check_numa_nodes(pools: Claim, flags: Flags) -> None:
                 f" has {format_bytes(limit.size_bytes)}; to use every node, set SGLANG_AUTO_NUMA_BIND=0",
                 pools.key,
             )
-
-
-def _check_host_exceeds_gpu(gpu: Size, host: Size, token_bytes: int | None, groups: int) -> None:
-    if (gpu.unit == host.unit or token_bytes) and host.bytes(token_bytes or 1) <= gpu.bytes(token_bytes or 1):
-        rate = f" at {token_bytes:,} bytes per token" if gpu.unit != host.unit else ""
-        rate += f" in all {groups} groups" if groups > 1 else ""
-        raise _error(
-            "host-memory", f"{host} must exceed the GPU pool's {gpu}{rate}, since it repeats that pool"
-        )
 
 
 def _error(tier: str, cause: str) -> ConfigError:

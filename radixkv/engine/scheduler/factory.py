@@ -9,7 +9,7 @@ import os
 import secrets
 import socket
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -26,6 +26,7 @@ from radixkv.cache.memory import MemoryIndex
 from radixkv.cache.tiers.disk import DiskTier
 from radixkv.cache.tiers.remote import RemoteTier
 from radixkv.config import KvCache, roles, runtime
+from radixkv.core import packing
 from radixkv.core.keys import digest
 from radixkv.core.layout import KV, KvLayout, Part
 from radixkv.core.sizes import tier_writes_per_day
@@ -33,6 +34,7 @@ from radixkv.engine.scheduler import events, host_sizing, identity, overrides, p
 from radixkv.engine.scheduler.cache import TieredCache
 from radixkv.engine.scheduler.components import StateComponent, WindowComponent
 from radixkv.engine.scheduler.host_pool import HostPools, UnstorableError
+from radixkv.engine.scheduler.packed_pool import PackedHostPool, refusal
 from radixkv.engine.scheduler.port import SglangEngine
 from radixkv.engine.scheduler.tree import KvComponent, PolicyTree
 from radixkv.policy import History
@@ -89,7 +91,10 @@ class Assembly:
             )
 
     def measure(self, drafts: Sequence[pools.Pool]) -> sizes.GpuPools:
-        self.gpu = pools.measure(self._params, drafts, self.settings.block_size, self.place)
+        settings = self.settings
+        self.gpu = pools.measure(
+            self._params, drafts, settings.block_size, self.place, packing.is_on(settings)
+        )
         return self.gpu
 
     @contextmanager
@@ -102,7 +107,7 @@ class Assembly:
             yield
 
     def build_tree(self, ctx: Any) -> TieredCache:
-        if found := overrides.problems(TieredCache, PolicyTree, *_COMPONENTS):
+        if found := overrides.problems(TieredCache, PolicyTree, PackedHostPool, *_COMPONENTS):
             raise runtime.refusal(f"radixkv cannot attach to this SGLang: {'; '.join(found)}")
         if kind := unsupported_kind(ctx, roles.role(runtime.settings())):
             raise runtime.refusal(f"mode: prod cannot cache {kind} safely; use mode: stock")
@@ -115,7 +120,11 @@ class Assembly:
         if "nvme" in settings.tiers:
             # SGLang then puts the host pool on transparent huge pages, which direct reads fill much faster.
             os.environ.setdefault("SGLANG_HICACHE_HOST_PARALLEL_ALLOC_THREADS", "4")
-        return create_unified_radix_cache(ctx, cache_class=TieredCache)
+        cache = create_unified_radix_cache(ctx, cache_class=TieredCache)
+        host_pool = cache.full_kv_pool_host if gpu.layout.packed else None
+        if host_pool is not None and host_pool.size_per_token and not isinstance(host_pool, PackedHostPool):
+            raise refusal(f"SGLang gives it a host pool of its own kind, a {type(host_pool).__name__}")
+        return cache
 
     def build_manager(self, scheduler: Any) -> CacheManager:
         """SGLang adds a draft model's host pool after the tree is built, so the tiers are opened only now."""
@@ -151,9 +160,12 @@ class Assembly:
     def _tell_tree(self, tree: PolicyTree) -> None:
         """Gives the tree its layout, less any window that the tree does not keep with a prefix."""
         by_kind = {pools.WINDOW if part.window_tokens else pools.STATE: part for part in tree.point_parts}
-        parts = tuple(part for part in self.gpu.layout.parts if part.token_bytes or part.name in by_kind)
-        layout = replace(self.gpu.layout, parts=parts, lookahead_tokens=int(tree.is_eagle))
-        self.gpu = self.gpu._replace(layout=layout)
+        parts, packed, int8_parts = (
+            tuple(part for part in found if part.token_bytes or part.name in by_kind)
+            for found in (self.gpu.layout.parts, self.gpu.layout.packed, self.gpu.int8_parts)
+        )
+        layout = replace(self.gpu.layout, parts=parts, packed=packed, lookahead_tokens=int(tree.is_eagle))
+        self.gpu = self.gpu._replace(layout=layout, int8_parts=packed or int8_parts)
         tree.index.set_layout(layout)
         for part in parts:
             if part.point_bytes:
@@ -165,6 +177,8 @@ class Assembly:
         shard = identity.model(worker.model_runner, flags, getattr(worker, "tokenizer", None))
         if drafts := [identity.draft(runner, flags) for runner in _draft_runners(scheduler)]:
             shard = digest(shard, *drafts)
+        if self.gpu.layout.packed:
+            shard = digest(shard, packing.FORMAT)
         return digest(*self.place.world.all_gather(shard), *filter(None, [self.settings.secret]))
 
     def _host_pools(self, scheduler: Any) -> HostPools | None:
@@ -214,7 +228,7 @@ class Assembly:
                 store.close(0)
             return None
         assert store is not None
-        writes_per_day = tier_writes_per_day(settings, manager.layout.token_bytes)
+        writes_per_day = tier_writes_per_day(settings, manager.layout.stored.token_bytes)
         return DiskTier(store, manager.index, time, settings.nvme.read_timeout_s, writes_per_day)
 
     def _open_remote(self, manager: CacheManager, host: HostPools) -> RemoteTier:
@@ -265,12 +279,18 @@ def unsupported_kind(ctx: Any, role: str | None) -> str | None:
 def _stored_layout(measured: KvLayout, host: HostPools, ranks: int) -> KvLayout:
     """The layout with the sizes that the host pools have, since those are what the tiers store."""
     size = measured.block_tokens
-    parts = [Part(name, page_bytes * ranks // size) for name, page_bytes in host.sets[KV].page_bytes.items()]
-    for name, component in host.parts.items():
-        page_bytes, window = sum(host.sets[name].page_bytes.values()) * ranks, component.window_tokens
-        kind = pools.WINDOW if window else pools.STATE
-        parts.append(Part(kind, point_bytes=page_bytes * (window // size or 1), window_tokens=window))
-    return replace(measured, parts=tuple(parts))
+
+    def parts(page_bytes: Mapping[str, Mapping[str, int]]) -> tuple[Part, ...]:
+        found = [Part(name, each * ranks // size) for name, each in page_bytes[KV].items()]
+        for name, component in host.parts.items():
+            unit_bytes, window = sum(page_bytes[name].values()) * ranks, component.window_tokens
+            kind = pools.WINDOW if window else pools.STATE
+            found.append(Part(kind, point_bytes=unit_bytes * (window // size or 1), window_tokens=window))
+        return tuple(found)
+
+    exact = parts({name: each.exact_page_bytes for name, each in host.sets.items()})
+    packed = parts({name: each.page_bytes for name, each in host.sets.items()})
+    return replace(measured, parts=exact, packed=packed if measured.packed else ())
 
 
 current: Assembly | None = None

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from radixkv.cache.base import Node, Slots
 from radixkv.core.layout import KV
 from radixkv.engine.scheduler.components import PointComponent
+from radixkv.engine.scheduler.packed_pool import PackedHostPool
 from radixkv.engine.scheduler.tree import FULL, PolicyTree, TreeNode
 from radixkv.store import Pages
 
@@ -71,6 +72,12 @@ class _PoolSet:
             raise UnstorableError(f"the host pools {', '.join(pools)} differ in their page size")
         self.spans = Spans(*map(np.concatenate, zip(*each.values(), strict=True)))
         self.page_bytes = {name: int(spans.sizes.sum()) for name, spans in each.items()}
+        # The same pages on the GPU, where nothing is packed.
+        self.exact_page_bytes = self.page_bytes | {
+            name: pool.exact_token_bytes * self.page_units
+            for name, pool in pools.items()
+            if isinstance(pool, PackedHostPool)
+        }
 
     def addresses(self, indices: NDArray[np.int64]) -> NDArray[np.uint64]:
         return self.spans.of(indices[:: self.page_units] // self.page_units)

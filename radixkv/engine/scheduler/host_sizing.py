@@ -17,6 +17,7 @@ from radixkv.engine.scheduler.parallel import Placement
 # Without a size, the pools get this share of the free memory, after a quarter of it or 10 GiB is set aside.
 _DEFAULT_SHARE = 0.8
 _MOST_RESERVE_BYTES = 10 << 30
+_LEAST_DEFAULT_PART = 8  # a pool of the default size is refused below one part in this many of the GPU's
 _UNLIMITED = 1 << 62
 
 
@@ -29,17 +30,14 @@ def host_tokens(cache: KvCache, gpu: sizes.GpuPools, place: Placement) -> int:
     rivals = 1 if get_parallel().attn_dp_enabled else gpu.groups
     spare_bytes = _DEFAULT_SHARE * (free_bytes - min(free_bytes // 4, _MOST_RESERVE_BYTES)) / rivals
     tokens = sizes.host_pool_tokens(cache, gpu, min(sizes.DEFAULT_HOST_RATIO, spare_bytes / local_bytes))
-    if tokens <= gpu.tokens:
-        given = (
-            "holds"
-            if cache.host_memory.size or cache.host_memory.ratio
-            else f"is not set, and {format_bytes(free_bytes)} of free memory holds"
-        )
+    is_set = cache.host_memory.size or cache.host_memory.ratio
+    least_tokens = max(gpu.layout.block_tokens, 0 if is_set else gpu.tokens // _LEAST_DEFAULT_PART)
+    if tokens < least_tokens:
+        given = "holds" if is_set else f"is not set, and {format_bytes(free_bytes)} of free memory holds"
         raise runtime.refusal(
-            f"kv-cache.host-memory.size {given} {tokens:,} tokens, but must be larger than the GPU "
-            f"pool, which it repeats: {gpu.tokens:,} tokens, {format_bytes(gpu.size_bytes)}"
+            f"kv-cache.host-memory.size {given} {tokens:,} tokens, but must hold at least {least_tokens:,}"
         )
-    if (needed_bytes := local_bytes * tokens // gpu.tokens) > free_bytes:
+    if (needed_bytes := local_bytes * tokens * gpu.stored_bytes // gpu.size_bytes // gpu.tokens) > free_bytes:
         key = "host-memory.size" if "host-memory" in cache.tiers else "gpu.size"
         raise runtime.refusal(
             f"kv-cache.{key}: the host pool needs {format_bytes(needed_bytes)} of this node's memory, "

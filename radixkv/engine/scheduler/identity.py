@@ -19,6 +19,7 @@ import torch
 import xxhash
 
 from radixkv.config import KvCache
+from radixkv.core import packing
 from radixkv.core.keys import digest
 from radixkv.engine.cuda import has_gpu
 
@@ -141,6 +142,7 @@ def adapter(lora: Any) -> bytes:
 def release(model: bytes | str, cache: KvCache) -> str:
     """Names a model with its cache settings, leaving out those that differ between replicas."""
     shared = {"mode", "tiers", "share", "block_size", "eviction", "restore", "gpu", "host_memory"}
+    shared |= {"compression"} if packing.is_on(cache) else set()
     nvme = cache.nvme.model_dump_json(include={"drive_writes_per_day", "read_timeout_s"})
     return digest(model, cache.model_dump_json(include=shared), nvme).hex()[:12]
 

@@ -4,10 +4,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from sglang.srt.runtime_context import mamba_checkpoint_grid
 
 from radixkv.cache.sizes import GpuPools
 from radixkv.core.layout import KV, KvLayout, Part
+from radixkv.engine.scheduler import packed_pool
 from radixkv.engine.scheduler.parallel import Placement
 
 WINDOW, STATE, DRAFT = "window", "state", "draft"
@@ -19,11 +21,43 @@ def full_pool(pool: Pool) -> Pool:
     return getattr(pool, "full_kv_pool", None) or pool
 
 
-def measure(params: Any, drafts: Sequence[Pool], block_tokens: int, place: Placement) -> GpuPools:
-    """`params` is SGLang's `CacheInitParams`. Every rank must call this, since their shares are added up."""
+def measure(
+    params: Any, drafts: Sequence[Pool], block_tokens: int, place: Placement, packs: bool = False
+) -> GpuPools:
+    """`params` is SGLang's `CacheInitParams`. Every rank must call this, since their shares are added up.
+
+    It refuses a model whose KV cannot be packed, if the server `packs` it.
+    """
+    pool = params.token_to_kv_pool_allocator.get_kvcache()
+    sizes = [_token_bytes(each) for each in (pool, *drafts)]
+    gpu = _measured(params, sizes, block_tokens, place)
+    savings, problem = [], None
+    for each in (pool, *drafts):
+        try:
+            savings.append(_saved_bytes(each, block_tokens))
+        except packed_pool.UnpackableError as error:
+            savings.append((0, 0))  # a draft then stays exact
+            problem = str(error) if each is pool else problem
+    if problem := next(filter(None, place.world.all_gather(problem)), None):
+        if packs:
+            raise packed_pool.refusal(problem)
+        return gpu
+    sizes = [(size[0] - saved[0], size[1] - saved[1]) for size, saved in zip(sizes, savings, strict=True)]
+    packed = _measured(params, sizes, block_tokens, place)
+    gpu = gpu._replace(int8_parts=packed.layout.parts)
+    if not packs:
+        return gpu
+    return gpu._replace(
+        layout=replace(gpu.layout, packed=packed.layout.parts),
+        saved_point_pool_bytes=gpu.point_pool_bytes - packed.point_pool_bytes,
+    )
+
+
+def _measured(params: Any, sizes: Sequence[tuple[int, int]], block_tokens: int, place: Placement) -> GpuPools:
+    """`sizes` are as `_token_bytes` gives them: the model's, then each draft's."""
     allocator = params.token_to_kv_pool_allocator
     pool, tokens = allocator.get_kvcache(), getattr(allocator, "size_full", allocator.size)
-    (kv_bytes, window_bytes), of_drafts = _token_bytes(pool), [_token_bytes(draft) for draft in drafts]
+    (kv_bytes, window_bytes), *of_drafts = sizes
     parts = [Part(KV, place.group_sum(kv_bytes))]
     if draft_bytes := place.group_sum(sum(size for size, _ in of_drafts)):
         parts.append(Part(DRAFT, draft_bytes))
@@ -61,6 +95,19 @@ def _token_bytes(pool: Pool) -> tuple[int, int]:
     return full_bytes // full_tokens, 0 if window is None else window_bytes // (
         window.size + window.page_size
     )
+
+
+def _saved_bytes(pool: Pool, block_tokens: int) -> tuple[int, int]:
+    """What packing takes off each figure of `_token_bytes`. An index stays exact. Raises UnpackableError."""
+
+    def saved(part: Pool) -> int:
+        layers = packed_pool.layers_of(part, block_tokens)
+        exact, packed = packed_pool.token_bytes(layers, block_tokens)
+        return exact - packed
+
+    full, window = full_pool(pool), getattr(pool, "swa_kv_pool", None)
+    # MiniMax's sparse pool wraps a plain one.
+    return saved(getattr(full, "main_pool", full)), 0 if window is None else saved(window)
 
 
 def _size_bytes(pool: Pool) -> int:

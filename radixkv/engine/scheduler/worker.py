@@ -53,6 +53,7 @@ class Worker:
                     release,
                     points,
                     assembly.notices,
+                    gpu.int8_parts,
                 )
             )
         self._reporter.send_changes()
