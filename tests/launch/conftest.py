@@ -48,7 +48,7 @@ def launch(tmp_path, monkeypatch, request):
         (tmp_path / "s.yaml").write_text(text)
         return launch.typed(str(tmp_path / "s.yaml"), *options)
 
-    def serve(settings, flags, places, locks, start):
+    def serve(settings, flags, places, locks, start, origin):
         launch.settings, launch.flags = settings, flags
         launch.home_was_writable = os.access(os.path.expanduser("~"), os.W_OK)
         return supervisor.Outcome(0)

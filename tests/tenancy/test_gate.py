@@ -1,5 +1,6 @@
 """The gate and the exchange around a small app: odd requests, and a ledger that cannot be written."""
 
+import resource
 import sqlite3
 from contextlib import closing
 
@@ -11,10 +12,12 @@ from starlette.websockets import WebSocketDisconnect
 
 from radixkv.config import load
 from radixkv.server import billing, context
+from radixkv.server.admission import Admission
 from radixkv.server.gate import AuthGate
 from radixkv.server.middleware import ContextMiddleware
 from radixkv.server.state import ServerState
 from radixkv.tenancy import ledger
+from tests.waiting import eventually
 
 SETTINGS = """
 model: a/b
@@ -43,11 +46,14 @@ def client(tmp_path):
     async def realtime(socket):
         await socket.accept()
 
-    paths = "/health", "/healthy", "/generate", "/flush_cache", "/v1/responses"
+    paths = "/ready", "/health", "/healthy", "/generate", "/flush_cache", "/v1/responses"
     routes = [Route(path, answer, methods=["GET", "POST", "OPTIONS"]) for path in paths]
     app = Router([*routes, WebSocketRoute("/v1/realtime", realtime)])
-    gate = AuthGate(server.settings.tenants, app.routes, ["admin", None], lambda *_: "inner")
-    yield TestClient(gate.around(ContextMiddleware(app, server)), follow_redirects=False)
+    gate = server.gate = AuthGate(server.settings.tenants, app.routes, ["admin", None], lambda *_: "inner")
+    layers = ContextMiddleware(Admission(server, None).around(app), server)
+    client = TestClient(gate.around(layers), follow_redirects=False)
+    client.server = server
+    yield client
     server.close()
 
 
@@ -130,3 +136,34 @@ def test_an_answer_that_cannot_be_recorded_is_withheld_and_free(client, tmp_path
         assert client.get("/health").status_code == 200
     assert client.post(path, headers={"x-api-key": "g1"}).status_code == 200
     assert [(group.tenant, group.rows) for group in ledger.read(file)] == [("globex", 1)]
+
+
+def test_a_server_whose_state_disk_is_full_is_not_ready_until_there_is_room(client, tmp_path, monkeypatch):
+    assert client.get("/ready").status_code == 200
+    monkeypatch.setattr(billing, "TIMEOUT_S", 0.05)
+    limits, log = resource.getrlimit(resource.RLIMIT_FSIZE), tmp_path / f"{ledger.FILE_NAME}-wal"
+    resource.setrlimit(resource.RLIMIT_FSIZE, (log.stat().st_size, limits[1]))
+    try:
+        status = client.post("/generate", headers=ACME).status_code
+        monkeypatch.undo()
+        # The answer's row has been withdrawn, so nothing is left to write. That must not look like room.
+        retries = client.server.billing.figures()["errors_total"] + 2
+        eventually(lambda: client.server.billing.figures()["errors_total"] >= retries, within_s=20)
+        statuses = [client.get(path).status_code for path in ("/ready", "/health")]
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (status, statuses) == (503, [503, 200])
+    eventually(lambda: client.get("/ready").status_code == 200)
+
+
+@pytest.mark.parametrize("headers", [{}, ACME])
+def test_a_clients_id_is_echoed_even_on_a_refusal_unless_it_is_not_plain_text(client, headers):
+    def echoed(value):
+        return client.post("/generate", headers=headers | {"x-request-id": value}).headers.get("x-request-id")
+
+    assert [echoed(value) for value in ("job 7/a", "x" * 257, b"\xe4", "a\x1bb")] == [
+        "job 7/a",
+        None,
+        None,
+        None,
+    ]
