@@ -4,13 +4,12 @@ import json
 import statistics
 from contextlib import ExitStack
 from pathlib import Path
-from pydoc_data.topics import topics
 
 import click
 
 from radixkv.bench.ttft import drop_page_cache
 from radixkv.config.json_types import JsonObject
-from radixkv.harness import options, seeded
+from radixkv.harness import options, quality, seeded
 from radixkv.harness.server import Server, merged
 from radixkv.harness.walk import TAIL_TOKENS, leave_only, tier_settings
 
@@ -39,16 +38,15 @@ def _restores(servers: dict[str, Server]) -> dict[str, dict[str, float]]:
 
 
 def _agreement(wide: Server, fp8: Server, passages: int) -> dict[str, int]:
-    """Both continue passages of Python's language reference, which is prose that needs no download."""
-    texts = [text[:4000] for text in dict.fromkeys(topics.values()) if len(text) > 2000][:passages]
+    """Both continue the same passages."""
+    texts = [text[:4000] for text in quality.prose() if len(text) > 2000][:passages]
     same_tokens = same_answers = 0
     for text in texts:
         ids = wide.post("/v1/tokenize", {"prompt": text})["tokens"][:_PASSAGE_TOKENS]
         expected = wide.generate(ids, _NEW_TOKENS).tokens
         same_answers += fp8.generate(ids, _NEW_TOKENS).tokens == expected
         # Fed the reference's tokens, so that one early difference does not count against all that follow.
-        scored = fp8.generate(ids + expected, 1, logprob_start_len=len(ids) - 1, top_logprobs_num=1)
-        choices = [best[0][1] for best in scored.meta["input_top_logprobs"][-_NEW_TOKENS:]]
+        choices = [next(iter(row)) for row in quality.distributions(fp8, ids, expected, 1)]
         same_tokens += sum(ours == theirs for ours, theirs in zip(choices, expected, strict=True))
     return {
         "tokens": len(texts) * _NEW_TOKENS,

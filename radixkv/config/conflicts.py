@@ -72,6 +72,10 @@ _DISAGGREGATED = _because(
 )
 _DECODE = _because("a decode replica cannot preempt by priority", "enable-priority-scheduling")
 _COMPRESSED = _because("such KV already takes 8 bits or fewer; keep one of the two", "kv-cache-dtype")
+_SCORED = {
+    **_because("no one replica has both the prompt's KV and the answer", "disaggregation-mode"),
+    **_because("a cold prefill could run just as the engine is put to sleep", "enable-memory-saver"),
+}
 _COUNTS = "dp-size attn-dp-size dwdp-size pp-size attn-cp-size dcp-size tokenizer-worker-num"
 # Values with which a flag asks for nothing, so that a deployment template may spell them out.
 _IDLE = dict.fromkeys(_COUNTS.split(), "1") | {"disaggregation-mode": "null", "decoupled-spec-role": "null"}
@@ -95,6 +99,8 @@ def reason(name: str, value: object, settings: Settings) -> str | None:
         tables["on a decode replica"] = _DECODE
     if mode in ("shadow", "prod") and settings.kv_cache.compression != "none" and "fp" in str(value).lower():
         tables["with kv-cache.compression"] = _COMPRESSED
+    if mode == "prod" and settings.kv_cache.compression != "none" and settings.kv_cache.quality_sample:
+        tables["with kv-cache.quality-sample"] = _SCORED
     if settings.tenants:
         tables["with tenants"] = _OTHER_FRONT_ENDS | _TENANTS
     if settings.prices:

@@ -26,6 +26,11 @@ def is_on(cache: KvCache) -> bool:
     return cache.compression == "int8" and len(cache.tiers) > 1
 
 
+def is_scored(cache: KvCache) -> bool:
+    """Whether some answers from compressed KV are scored again from a cold prefill."""
+    return cache.mode == "prod" and is_on(cache) and cache.quality_sample > 0
+
+
 def obstacle(element_bytes: int, block_tokens: int) -> str | None:
     """Why packing such KV would save too little, if it would."""
     if element_bytes < 2:

@@ -49,13 +49,16 @@ class _Prompt:
     reusable_tokens: int = 0  # of a repeat; known once the prod server has started
     # Checksums by tier, from when it was first computed. Computing it again may round differently.
     stored: dict[str, list[str]] | None = None
+    # Under compression: its checksums on the GPU when it first came back from below.
+    unpacked: list[str] | None = None
 
 
 class _Examiner:
     def __init__(self, server: Server, exact: bool) -> None:
         self._server = server
-        self._exact = exact
-        self._block_tokens = server.stats()["engine"]["block_size"]
+        engine = server.stats()["engine"]
+        self._block_tokens, self._compresses = engine["block_size"], engine["compression"] != "none"
+        self._exact = exact and not self._compresses
 
     def judge(self, name: str, tier: str | None, answers: Sequence[tuple[_Prompt, Generation]]) -> Verdict:
         """`tier`, if given, must have served at least one whole prefix."""
@@ -70,6 +73,9 @@ class _Examiner:
             check.logprob_gap = max(check.logprob_gap, logprob_gap(reply, prompt.reference))
             if reply.cached_tokens < prompt.reusable_tokens:
                 prompt.stored = self._server.digest(prompt.ids) if name == COLD else None
+                prompt.unpacked = None
+            elif self._compresses and prompt.unpacked is None and served and "gpu" not in served:
+                prompt.unpacked = self._server.digest(prompt.ids)["gpu"]
         if name != COLD:
             for prompt in {id(prompt): prompt for prompt, _ in answers}.values():
                 self._compare_bytes(prompt, check)
@@ -93,7 +99,8 @@ class _Examiner:
         # What lies past the last resume point is computed again each time.
         blocks = prompt.reusable_tokens // self._block_tokens
         for tier, sums in self._server.digest(prompt.ids).items():
-            same = [now == then for now, then in zip(sums[:blocks], prompt.stored[tier], strict=False)]
+            expected = prompt.unpacked if tier == "gpu" and prompt.unpacked else prompt.stored[tier]
+            same = [now == then for now, then in zip(sums[:blocks], expected, strict=False)]
             check.blocks_compared += len(same)
             check.blocks_changed += same.count(False)
 

@@ -255,7 +255,7 @@ class Server:
         deadline = time.monotonic() + timeout_s
         while time.monotonic() < deadline:
             for line in reversed(self.decisions()):
-                if line["request_id"] == request_id:
+                if line["request_id"] == request_id and line["stage"] != "quality":
                     return line
             time.sleep(0.02)
         raise self._error(f"logged no decision for request {request_id}")
