@@ -30,7 +30,10 @@ def command(file: Path, count: int, address: str, port: int) -> None:
     A replica that dies is started again.
     """
     variables = [{"RADIXKV_REPLICA": str(n), "RADIXKV_PORT": str(port + 1 + n)} for n in range(count)]
-    replicas = [_settings(file, own) for own in variables]
+    try:
+        replicas = _settings(file, variables)
+    except ConfigError as error:
+        raise BadInput(error) from None
     if len({port, *(settings.port for settings in replicas)}) <= count:
         raise BadInput(f"{file}: each replica needs a port of its own; write `port: ${{RADIXKV_PORT}}`")
     hosts = [route.parse_host(f"replica-{n}={_address(settings)}") for n, settings in enumerate(replicas)]
@@ -38,11 +41,7 @@ def command(file: Path, count: int, address: str, port: int) -> None:
     route.check(router, address, port, f"set sglang.admin-api-key in {file}")
 
     def check_file() -> None:
-        try:
-            changed = [_settings(file, own) for own in variables]
-        except BadInput as error:
-            raise ValueError(error.message) from None
-        if list(map(_contact, changed)) != list(map(_contact, replicas)):
+        if list(map(_contact, _settings(file, variables))) != list(map(_contact, replicas)):
             raise ValueError(f"{file}: a new host, port or admin key needs the whole stage restarted")
 
     router.supervisor = supervisor = Supervisor(hosts, lambda n: spawn(file, variables[n]), check_file)
@@ -71,16 +70,9 @@ def _contact(settings: Settings) -> tuple[str, str]:
     return _address(settings), str(flags.get("admin-api-key") or flags.get("api-key") or "")
 
 
-def _settings(file: Path, variables: dict[str, str]) -> Settings:
-    before = dict(os.environ)
-    os.environ.update(variables)
-    try:
-        return load(file)
-    except ConfigError as error:
-        raise BadInput(error) from None
-    finally:
-        os.environ.clear()
-        os.environ.update(before)
+def _settings(file: Path, variables: list[dict[str, str]]) -> list[Settings]:
+    """Each replica's settings. Raises ConfigError."""
+    return [load(file, os.environ | own) for own in variables]
 
 
 def _address(settings: Settings) -> str:

@@ -10,7 +10,7 @@ from radixkv.config.json_types import JsonObject
 from radixkv.stage.copying import needed
 from radixkv.stage.hosts import Host
 from radixkv.stage.relay import Call, Unanswered, own_reply, refusal
-from radixkv.tenancy import named
+from radixkv.tenancy import named, report
 
 _COMMANDS = (
     "/abort_request",
@@ -23,7 +23,7 @@ _COMMANDS = (
     "/update_weights_from_disk",
 )
 # Routes whose clients want one answer, and how to make it from every replica's.
-_MERGED: dict[str, Callable[[list[JsonObject]], JsonObject]] = {}
+_MERGED: dict[str, Callable[[dict[str, JsonObject]], JsonObject]] = {"/v1/usage": report.merge}
 _PINS = "/radixkv/pins/"
 _PAGE_SIZE = 100
 
@@ -64,7 +64,7 @@ async def broadcast(call: Call, hosts: list[Host]) -> web.Response:
     if merge := _MERGED.get(path):
         if worst.status >= 500:
             return refusal(request, 502, f"{', '.join(failed)} did not answer; ask again later")
-        parts = [answer for answer in answers.values() if isinstance(answer, dict)]
+        parts = {name: answer for name, answer in answers.items() if isinstance(answer, dict)}
         return worst if failed else own_reply(request, merge(parts))
     if kind == "pin" and {reply.status for reply in replies} == {200, 404}:
         failed = []  # it is deleted, and some had no copy

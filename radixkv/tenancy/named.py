@@ -113,6 +113,7 @@ class NamedCache(msgspec.Struct):
     expires_s: float
     metered_s: float  # storage is in the ledger up to this time
     tokens: int = 0
+    maker: str = ""  # the replica that bills its storage; if empty, the one that has it
 
     def resource(self) -> JsonObject:
         times_s = {"createTime": self.created_s, "updateTime": self.updated_s, "expireTime": self.expires_s}

@@ -82,6 +82,16 @@ def compute_on(server):
     return body["input_ids"]
 
 
+def make_cache(stage):
+    body = {"model": "m", "systemInstruction": {"parts": [{"text": fresh_text(100)}]}}
+    return stage.post("/v1/cachedContents", body).json()
+
+
+def caches_on(server):
+    listed = server.http.get("/v1/cachedContents", headers=bearer("acme-key")).json()["cachedContents"]
+    return {cache["name"]: cache for cache in listed}
+
+
 def test_conversations_stay_with_their_blocks_through_the_official_clients(stage):
     chat = openai_client(stage, "acme-key").chat.completions
     messages = anthropic_client(stage, "other-key").messages
@@ -171,10 +181,26 @@ def test_responses_and_named_caches_are_found_on_whichever_replica_has_them(stag
         names.append(server.http.post("/v1beta/cachedContents", json=cache, headers=key).json()["name"])
         chat = {"model": body["model"], "messages": [{"role": "user", "content": "the"}], "max_tokens": 1}
         reply = stage.post("/v1/chat/completions", chat | {"cached_content": names[-1]})
-        assert reply.headers["x-radixkv-replica"] == name
+        assert reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"] >= 96
     listed = stage.http.get("/v1beta/cachedContents", headers=key).json()["cachedContents"]
     assert [cache["name"] for cache in listed] == sorted(names)
+    eventually(lambda: all(list(caches_on(server)) == sorted(names) for server in replicas.values()))
     assert [stage.http.delete(f"/v1beta/{name}", headers=key).status_code for name in names] == [200, 200]
+    assert not any(map(caches_on, replicas.values()))
+
+
+def test_a_named_caches_changes_are_on_every_replica_when_the_client_is_told(stage, replicas):
+    key = bearer("acme-key")
+    made = make_cache(stage)
+    assert [caches_on(server) for server in replicas.values()] == [{made["name"]: made}] * 2
+    changed = stage.http.patch(f"/v1/{made['name']}", json={"ttl": "7200s"}, headers=key).json()
+    assert changed["expireTime"] > made["expireTime"]
+    assert [caches_on(server) for server in replicas.values()] == [{made["name"]: changed}] * 2
+    assert stage.http.get(f"/v1/{made['name']}", headers=bearer("other-key")).status_code == 404
+    record = f"/radixkv/holdings/record?kind=named&name={made['name']}"
+    assert replicas["a"].http.get(record, headers=key).status_code == 403
+    replicas["b"].post("/radixkv/invalidate", {"tenant": "acme"})
+    eventually(lambda: not caches_on(replicas["a"]))
 
 
 def test_a_client_that_leaves_frees_its_replica(stage):
@@ -197,7 +223,7 @@ def test_the_commands_see_the_whole_stage(cli, stage, replicas):
     assert "Summed over 2 of 2 hosts" in cli("metrics", stage.url)
 
 
-def test_draining_a_crash_and_a_return_as_another_release(cli, stage, replicas):
+def test_draining_a_crash_and_a_return_as_another_release_with_no_state(cli, stage, replicas, tmp_path):
     ids = fresh_ids(257)
     home = stage.generate(ids)[0]
     other = "ab".replace(home, "")
@@ -208,13 +234,27 @@ def test_draining_a_crash_and_a_return_as_another_release(cli, stage, replicas):
     eventually(lambda: "draining" not in stage.states())
     mine = compute_on(replicas[home])
     eventually(lambda: stage.hosts()[home]["known_blocks"]["nvme"] == 32)
+    cache = make_cache(stage)
+    chat = {
+        "messages": [{"role": "user", "content": "the"}],
+        "max_tokens": 1,
+        "cached_content": cache["name"],
+    }
 
     with ThreadPoolExecutor(4) as clients:
-        answers = clients.map(stage.generate, [fresh_ids(300) for _ in range(12)])
+        answers = [clients.submit(stage.generate, fresh_ids(300)) for _ in range(12)]
         replicas[home].kill()
-        assert len(list(answers)) == 12
-    replicas[home].restart({"kv-cache": {"eviction": "lru"}}, crash=True, keep_port=True)
+    lost = [answer.exception().response.status_code for answer in answers if answer.exception()]
+    assert lost == [502] * min(len(lost), 4)  # only those that it had
+    eventually(lambda: "down" in stage.states())
+    stage.post("/v1/chat/completions", chat)
+    pin = stage.http.put("/radixkv/pins/p", json={"input_ids": fresh_ids(64), "tenant": "acme"})
+    assert (pin.status_code, pin.json()["later"]) == (200, [home])
+    changes = {"kv-cache": {"eviction": "lru"}, "state": str(tmp_path)}
+    replicas[home].restart(changes, crash=True, keep_port=True)
     eventually(lambda: stage.states() == ["ready", "ready"])
+    eventually(lambda: [pin["tokens"] for pin in replicas[home].get("/radixkv/pins")["pins"]] == [64])
+    eventually(lambda: caches_on(replicas[home]) == {cache["name"]: cache})
     eventually(lambda: stage.hosts()[home]["known_blocks"]["nvme"] >= 32)
     assert stage.generate(mine) == (home, 256)
     releases = {host["release"] for host in stage.hosts().values()}

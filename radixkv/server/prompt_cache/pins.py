@@ -9,12 +9,14 @@ from starlette.requests import Request
 from radixkv.config import roles
 from radixkv.config.json_types import JsonObject
 from radixkv.config.pins import MOST_PINS, PinTier, check_pin
+from radixkv.core import wire
 from radixkv.core.request import FOREVER_S
 from radixkv.server import context
 from radixkv.server.errors import RefusedError, explained
 from radixkv.server.port import Prefix, Prefixes
 from radixkv.server.prompt_cache.handlers import body_as
 from radixkv.server.prompt_cache.hold_manager import HeldPrefix, HoldManager
+from radixkv.server.prompt_cache.versions import Versions
 from radixkv.server.state import ServerState
 from radixkv.tenancy.holds import Hold, NoRoomError
 from radixkv.tenancy.holds_file import HoldsFile
@@ -57,6 +59,9 @@ class PinManager:
                 file.delete("pin", name)
             else:
                 self._pins[name] = _Pin(PinRequest.model_validate_json(data), False)
+        own = [name for name, pin in self._pins.items() if not pin.configured]
+        self.versions = Versions("pin", file, self._pins)
+        self.versions.include((name, FOREVER_S) for name in own)
         self.lock = asyncio.Lock()  # around whatever changes pins
 
     def __len__(self) -> int:
@@ -117,6 +122,7 @@ class PinManager:
                         await self._restore(name, old)
                 raise
             self._pins[name] = _Pin(wanted, False)
+            self.versions.changed(name, durable=not self._memory_only(wanted))
             return self._shown(name)
 
     async def delete(self, request: Request) -> JsonObject:
@@ -127,6 +133,32 @@ class PinManager:
             self._remove(name)
             await self._file.settle()
         return {"deleted": name}
+
+    def content(self, name: str) -> JsonObject | None:
+        pin = self._pins.get(name)
+        return pin.request.model_dump(exclude_none=True) if pin and not pin.configured else None
+
+    async def adopt(self, name: str, record: wire.Record) -> None:
+        """Takes another replica's pin. If it cannot be held here, it is kept and shows its error."""
+        wanted = None if record.content is None else PinRequest.model_validate(record.content)
+        async with self.lock:
+            if not self.versions.is_newer(name, record):
+                return
+            old, durable = self._pins.get(name), True
+            if wanted is None:
+                if old is not None and not old.configured:
+                    self._remove(name)
+            else:
+                self._changeable(name)
+                check_pin(name, wanted.tier, wanted.tenant, [wanted.tier], self._server.settings.tenants)
+                durable = not self._memory_only(wanted)
+                if old is None or old.request != wanted:
+                    await self._restore(name, pin := _Pin(wanted, False))
+                    self._pins[name] = pin
+                    if durable:
+                        self._file.put("pin", name, wanted.model_dump_json(exclude_none=True).encode())
+            self.versions.copied(name, record, durable=durable)
+            await self._file.settle()
 
     def _changeable(self, name: str) -> _Pin | None:
         pin = self._pins.get(name)
@@ -142,6 +174,7 @@ class PinManager:
 
     def _remove(self, name: str) -> None:
         del self._pins[name]
+        self.versions.deleted(name)
         self._file.delete("pin", name)
         self._manager.holds.release(hold_name(name))
 

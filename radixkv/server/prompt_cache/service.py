@@ -13,7 +13,7 @@ from fastapi import FastAPI
 from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from radixkv.config import runtime
+from radixkv.config import roles, runtime
 from radixkv.config.json_types import JsonObject
 from radixkv.core import billing_line, messages
 from radixkv.server import context
@@ -21,6 +21,7 @@ from radixkv.server.access import FOR_TENANTS, access
 from radixkv.server.context import RequestContext
 from radixkv.server.errors import RefusedError, refusal
 from radixkv.server.port import Prefixes, TokenizedPrompt
+from radixkv.server.prompt_cache.copies import Copies, Keeper
 from radixkv.server.prompt_cache.handlers import Handler, route
 from radixkv.server.prompt_cache.hold_manager import Claim, HoldManager
 from radixkv.server.prompt_cache.invalidation import Invalidation
@@ -56,7 +57,10 @@ class PromptCache:
         self._pins_lost = asyncio.Event()
         self._warming = False
 
-        handlers: dict[str, Handler] = {}
+        keepers: dict[str, Keeper] = {} if roles.role(settings) else {"named": caches}
+        copies = Copies(keepers, self._restored)
+        server.record_digests = copies.digests
+        handlers: dict[str, Handler] = copies.handlers()
         for path in named.ROUTES:
             handlers |= {f"POST {path}": caches.create, f"GET {path}": caches.index}
             path += "/{id}"
@@ -69,6 +73,8 @@ class PromptCache:
             self._pins = pins = PinManager(server, manager, prefixes, file)
             self._invalidation = Invalidation(server, manager, prefixes, pins, caches)
             self._warming = len(pins) > 0
+            if roles.role(settings) != "decode":
+                keepers["pin"] = pins
             handlers |= zip(controls, (pins.index, pins.put, pins.delete), strict=True)
             handlers["POST /radixkv/invalidate"] = self._invalidate
             server.on_event(self._handle)
