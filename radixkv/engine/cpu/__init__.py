@@ -7,6 +7,7 @@ import os
 import sys
 from importlib import import_module
 
+from radixkv.engine.cpu import modelled
 from radixkv.engine.cuda import has_gpu
 
 FLAGS: dict[str, object] = {
@@ -67,3 +68,5 @@ def install() -> None:
         "cpu_processes",
         "cpu_streams",
     )
+    if modelled.VARIABLE in os.environ:
+        radixkv_patches.apply("cpu_modelled_gpu")
