@@ -72,7 +72,7 @@ def test_every_case_is_in_one_stage():
         ("graphs", [], "it needs a GPU, and a CPU has no stand-in for it"),
         ("data-parallel", [80], "it needs 2 GPUs, and this host has 1"),
         ("data-parallel", [80, 80], None),
-        ("throughput", [24], "it needs 48 GiB of GPU memory"),
+        ("throughput", [24], "it needs 72 GiB of GPU memory"),
         ("flashinfer", [80], "flashinfer is not installed"),
     ],
 )
@@ -90,7 +90,7 @@ def test_without_a_gpu_only_a_rehearsal_runs(cli, tmp_path):
 
 
 @pytest.mark.server
-def test_a_rehearsal_walks_the_tiers_and_times_both_servers(cli, tmp_path):
+def test_a_rehearsal_walks_the_tiers_and_times_the_servers(cli, tmp_path):
     only = ["--only", "walk-8b", "--only", "throughput"]
     cli("bench", "gpu", "--rehearse", *only, "--scratch", tmp_path, "--output", tmp_path / "result.json")
 
@@ -104,8 +104,7 @@ def test_a_rehearsal_walks_the_tiers_and_times_both_servers(cli, tmp_path):
         assert walk[tier]["served"] == {tier: 512}
     assert walk["another prefix"]["gap_to_cold"] > 0.01
     runs = throughput["agents"]["throughput"]
-    assert [(run["contender"], run["clients"]) for run in runs] == [("hicache", 4), ("radixkv", 4)]
+    assert [run["contender"] for run in runs] == ["hicache", "radixkv", "radixkv-2"]
+    assert throughput["agents"]["setup"]["servers"]["hicache"]["hicache-write-policy"] == "write_back"
     for run in runs:
         assert 0 < run["recomputed_tokens"] < run["prompt_tokens"]
-        # A token is at least 8 KiB of KV, and each new one is written.
-        assert run["disk_written_bytes"] > 4096 * run["recomputed_tokens"]

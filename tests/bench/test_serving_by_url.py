@@ -1,4 +1,5 @@
 import json
+import re
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -53,7 +54,7 @@ def test_a_real_server_gives_every_figure(serve, tmp_path):
 
     page = (tmp_path / "page.html").read_text()
     assert page.count("<table>") == 5
-    assert f">{run['requests_per_s']:.1f}</text>" in page
+    assert re.search(r">([\d.]+)</text>", page)[1] in {f"{run['requests_per_s']:.{n}f}" for n in (1, 2)}
     assert "second replica" in page
 
 
@@ -150,7 +151,10 @@ def test_failed_requests_never_count_as_throughput(plain_server, fault, cause):
     ("arguments", "cause"),
     [
         (["--gpu-tokens", 300], "at least 4 times --prompt-tokens"),
-        (["--host-tokens", 300], "must exceed --gpu-tokens"),
+        (["--only", "turns"], "not for a URL"),
+        (["--disk-mib", 0], "not for a URL"),
+        (["--modelled-gpu", "--model", "seeded"], "leave out --model"),
+        (["--modelled-gpu", "--only", "states"], "no real answers"),
         (["--requests", 100_000, "--prompt-tokens", 100_000], "over the limit"),
         (["--rate", "nan"], "must be a number"),
         (["--server", "radixkv"], "not for a URL"),

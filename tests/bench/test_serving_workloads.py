@@ -1,15 +1,26 @@
 import json
+import math
+import shlex
 from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from radixkv.bench.serve import contenders, counters, experiments, summary, text, workloads
+from radixkv.bench.serve import contenders, counters, experiments, summary, text, tuning, workloads
 from radixkv.bench.serve.questions import questions
+from radixkv.harness.options import parse_flags
+from radixkv.harness.server import ServerError
 from radixkv.shadow.trace import read_trace
 
 SCALE = workloads.Scale(requests=120, prompt_tokens=512, new_tokens=4, gpu_tokens=2048, host_tokens=4096)
+LIMITS = experiments.Limits.around(1000)
+
+
+def run_of(per_s, p95_ms=1, p99_ms=1, later_token_ms=None):
+    key = {"workload": "w", "contender": "radixkv", "repeat": 0, "clients": 4, "failed": 0}
+    times = {"first_token_ms": {"p95": p95_ms, "p99": p99_ms}, "later_token_ms": later_token_ms}
+    return key | times | {"requests_per_s": per_s}
 
 
 def distinct_tokens(requests):
@@ -79,20 +90,57 @@ def test_each_question_holds_its_answer():
 )
 def test_the_headline_is_the_fastest_run_within_the_limit(ms_per_client, tried, best):
     def run_at(clients):
-        figures = {"failed": 0, "requests_per_s": clients, "first_token_ms": {"p95": clients * ms_per_client}}
-        return {"workload": "w", "contender": "radixkv", "repeat": 0, "clients": clients} | figures
+        return run_of(clients, clients * ms_per_client) | {"clients": clients}
 
-    runs = experiments.search(run_at, 4, 20, 1000)
+    runs = experiments.search(run_at, 4, 20, LIMITS)
     assert [run["clients"] for run in runs] == tried
     peer = run_at(2) | {"contender": "hicache", "within_limit": True}
     headline = summary.headline([*runs, peer])["w"]
     assert headline["radixkv"]["requests_per_s"]["median"] == best
     assert headline["hicache"]["radixkv_gain"]["median"] == best / 2
+    assert headline["radixkv"]["ratio_to_hicache"]["median"] == best / 2
+
+
+@pytest.mark.parametrize(
+    ("times", "kept"),
+    [
+        ({"p99_ms": 3000, "later_token_ms": 500}, True),
+        ({"p99_ms": 3001}, False),
+        ({"later_token_ms": 501}, False),
+    ],
+)
+def test_starving_a_few_requests_or_the_later_tokens_breaks_the_limits(times, kept):
+    [run] = experiments.search(lambda _: run_of(9, **times), 4, 4, LIMITS, 4)
+    assert run["within_limit"] == kept
+
+
+def test_the_search_keeps_each_flag_that_helps_and_none_that_starves_or_fails():
+    def measure(flags):
+        if flags["hicache-storage-backend"] is None:
+            raise ServerError("the server ended:\nno such flag")
+        gains = {"write_through": 1.2, "lpm": 2, "fcfs": 1.1, "tlru": 1.01}
+        per_s = math.prod(gains.get(str(value), 1) for value in flags.values())
+        return [run_of(per_s) | {"within_limit": flags["schedule-policy"] != "lpm"}]
+
+    found = tuning.search(tuning.factors(SCALE, disk=True), measure)
+    first, chosen = found["trials"][0]["flags"], found["chosen"]
+    assert (first["hicache-write-policy"], first["schedule-policy"]) == (
+        "write_back",
+        "shortest-prefill-first",
+    )
+    assert chosen == first | {"hicache-write-policy": "write_through", "schedule-policy": "fcfs"}
+    assert found["trials"][-1]["error"] == "no such flag"
+    assert parse_flags(shlex.split(tuning.as_option(chosen))[1]) == chosen
+
+
+def test_the_search_leaves_alone_what_the_user_has_fixed():
+    flags = tuning.guess(tuning.factors(SCALE, disk=False, fixed={"schedule-policy"}))
+    assert flags == {"hicache-write-policy": "write_back", "hicache-storage-backend": None}
 
 
 def test_contenders_get_equal_sizes():
     variants = [{}, {"hicache-storage-backend": "fast_file"}]
-    own = contenders.settings_of(contenders.NAMES, SCALE, 512, variants, {})
+    own = contenders.settings_of(contenders.NAMES, SCALE, 512, variants, [])
     assert list(own) == ["none", "sglang", "hicache-1", "hicache-2", "radixkv"]
     assert {each["sglang"]["max-total-tokens"] for each in own.values()} == {2048}
     assert own["radixkv"]["kv-cache"]["host-memory"]["size"] == "4096 tokens"
@@ -100,6 +148,13 @@ def test_contenders_get_equal_sizes():
     for flags in (own["hicache-1"]["sglang"], own["hicache-2"]["sglang"]):
         assert flags["hicache-ratio"] == 2
         assert flags["hicache-storage-backend-extra-config"] == {"max_size": "512Mi"}
+
+
+def test_compression_gets_the_same_bytes_and_no_disk_means_none_for_either_side():
+    own = contenders.settings_of(["hicache", "radixkv"], SCALE, 0, [], [{}, {"compression": "int8"}])
+    assert own["radixkv-2"]["kv-cache"]["host-memory"] == {"ratio": own["hicache"]["sglang"]["hicache-ratio"]}
+    assert own["radixkv"]["kv-cache"]["tiers"] == ["gpu", "host-memory"]
+    assert own["hicache"]["sglang"]["hicache-storage-backend"] is None
 
 
 def test_ranks_repeat_tokens_and_share_bytes():
@@ -120,7 +175,7 @@ def test_ranks_repeat_tokens_and_share_bytes():
 
 def test_with_data_parallel_groups_every_contender_has_the_same_room_in_all():
     scale = replace(SCALE, groups=2)
-    own = contenders.settings_of(["hicache", "radixkv"], scale, 512, [], {})
+    own = contenders.settings_of(["hicache", "radixkv"], scale, 512, [], [])
     ours, theirs = own["radixkv"]["kv-cache"], own["hicache"]["sglang"]
     # SGLang applies its flags in each group, and radixkv divides its sizes among the groups.
     assert (theirs["hicache-ratio"], theirs["hicache-storage-backend-extra-config"]) == (
@@ -136,6 +191,7 @@ def test_with_data_parallel_groups_every_contender_has_the_same_room_in_all():
     [
         (["bench", "serve", "--sglang", "{dp: two}"], "dp-size must be a whole number"),
         (["bench", "serve", "--model", "seeded:widow"], "the kinds are llama"),
+        (["bench", "serve", "--disk-mib", "3"], "or 0 for no disk"),
         (["demo", "--model", "Seeded: widow"], "the kinds are llama"),
         (["selftest", "seeded:widow"], "the kinds are llama"),
     ],

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import msgspec
 
-from radixkv.bench.gpu import checks, large_model, timings
+from radixkv.bench.gpu import checks, timings
 from radixkv.bench.gpu.runner import FINDINGS_FILE, CaseGroup, Finding
+from radixkv.bench.serve import llama_weights
 from radixkv.bench.serve.workloads import Scale
 from radixkv.config.json_types import JsonObject
 from radixkv.harness import options, seeded
@@ -44,8 +45,8 @@ class GpuSetup(msgspec.Struct):
         return options.model_settings(f"seeded:{kind}", self.flags_with(flags))
 
     def large(self) -> JsonObject:
-        config = seeded.CONFIGS["llama"] if self.rehearsal else large_model.LLAMA_8B
-        folder = large_model.write(config, Path(self.scratch, "weights"))
+        config = seeded.CONFIGS["llama"] if self.rehearsal else llama_weights.LLAMA_8B
+        folder = llama_weights.write(config, Path(self.scratch, "weights"))
         return {"model": str(folder), "sglang": self.flags_with({})}
 
 
@@ -101,20 +102,40 @@ def _sparse(setup: GpuSetup) -> Iterator[Finding]:
     return checks.tier_walk(setup.small("sparse", {}), setup.prefix_tokens)
 
 
+def _int8(setup: GpuSetup) -> Iterator[Finding]:
+    """The compiled kernels against the reference, and then a server that uses them."""
+    from radixkv.engine.packing import check
+
+    for shape in check.SHAPES if setup.gpu_bytes else ():
+        yield Finding(
+            f"kernels, {shape.dtype}, width {shape.width}", list(check.differences(shape, "cuda")), {}
+        )
+    packed = merged(setup.small("llama", _EAGER), {"kv-cache": {"compression": "int8"}})
+    yield from checks.self_test(packed, setup.prefix_tokens)
+
+
 def _first_token(setup: GpuSetup) -> Iterator[Finding]:
     return timings.first_token(setup.large(), 1024 if setup.rehearsal else 4096)
 
 
 def _throughput(setup: GpuSetup) -> Iterator[Finding]:
-    if setup.rehearsal:
-        return timings.throughput(setup.large(), Scale(16, 128, 2, 1024, 2048), 128)
     # Pools of 2 and 4 GiB, under conversations of 8 GiB.
-    return timings.throughput(setup.large(), Scale(160, 2048, 8, 16_384, 32_768), 8192)
+    scale = Scale(16, 128, 2, 1024, 2048) if setup.rehearsal else Scale(120, 4096, 2, 16_384, 32_768)
+    return timings.throughput(setup.large(), scale)
+
+
+def _turns(setup: GpuSetup) -> Iterator[Finding]:
+    scale = Scale(24, 128, 2, 1024, 2048) if setup.rehearsal else Scale(120, 2048, 2, 16_384, 32_768)
+    return timings.turns(setup.large(), scale)
 
 
 CASES = {
     "walk": _walk("llama", _EAGER, by_traffic=True),
     "selftest": _self_test(_EAGER),
+    "exclusive": GpuCase(
+        lambda setup: checks.exclusive_tiers(setup.small("llama", _EAGER), setup.prefix_tokens)
+    ),
+    "int8": GpuCase(_int8),
     "graphs": _with_graphs({}),
     "flashinfer": _with_graphs({"attention-backend": "flashinfer"}, ("flashinfer",)),
     # It also writes the weights and compiles the kernels that the timings need.
@@ -129,7 +150,8 @@ CASES = {
     ),
     "fp8": _self_test(_EAGER | {"kv-cache-dtype": "fp8_e4m3"}),
     "first-token": GpuCase(_first_token, gpu_gib=44, disk_gib=36),
-    "throughput": GpuCase(_throughput, gpu_gib=48, disk_gib=36),
+    "throughput": GpuCase(_throughput, gpu_gib=72, disk_gib=20),
+    "turns": GpuCase(_turns, gpu_gib=48, disk_gib=20),
     "window": _walk("window", _CHUNKED),
     "state": _walk("state", _CHUNKED | {"max-mamba-cache-size": 48}),
     "sparse": GpuCase(_sparse, modules=("deep_gemm",)),
@@ -138,10 +160,13 @@ CASES = {
     "data-parallel": _walk("llama", {"dp-size": 2})._replace(gpus=2),
 }
 STAGES = (
-    CaseGroup(38, ["walk", "selftest", "graphs", "flashinfer", "walk-8b", "float32", "fp8"]),
-    CaseGroup(20, ["first-token"]),
-    CaseGroup(20, ["throughput"]),
-    CaseGroup(22, ["window", "state", "sparse", "images", "speculation", "data-parallel"]),
+    CaseGroup(
+        33, ["walk", "selftest", "exclusive", "int8", "graphs", "flashinfer", "walk-8b", "float32", "fp8"]
+    ),
+    CaseGroup(16, ["first-token"]),
+    CaseGroup(19, ["throughput"]),
+    CaseGroup(14, ["turns"]),
+    CaseGroup(18, ["window", "state", "sparse", "images", "speculation", "data-parallel"]),
 )
 
 

@@ -1,6 +1,7 @@
 """The cases that judge right and wrong. They time nothing, so several can share a GPU."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from pathlib import Path
@@ -130,3 +131,29 @@ def tier_walk(
         if other.cached_tokens > (tokens // 2 + 1 if picture else 0):
             problems.append(f"it reused {other.cached_tokens} tokens of a different prompt")
         yield Finding("another prefix", problems, {"gap_to_cold": logprob_gap(other, cold)})
+
+
+def exclusive_tiers(settings: JsonObject, prefix_tokens: int) -> Iterator[Finding]:
+    """Checks that a host pool which is smaller than the GPU's adds to it, and gives back the same bytes.
+
+    Six prompts go to pools of five and four, and are then asked for again, the latest first.
+    """
+    gpu_tokens, prompts = 5 * prefix_tokens, [stranger(prefix_tokens + LONG_TAIL_TOKENS) for _ in range(6)]
+    small = {"kv-cache": {"host-memory": {"size": f"{4 * prefix_tokens} tokens"}}}
+    with Server(merged(settings, tier_settings(gpu_tokens, TIERS[:2]), small), Path("prod")) as server:
+        yield _engine(server)
+        gpu_hits = []
+        for ids in prompts:
+            server.generate(ids, 1)
+            gpu_hits.append(server.generate(ids, _NEW_TOKENS))
+        problems, served = [], Counter[str]()
+        for ids, gpu_hit in zip(prompts[::-1], gpu_hits[::-1], strict=True):
+            reply = server.generate(ids, _NEW_TOKENS)
+            served.update(served_by(server, reply))
+            if reply.cached_tokens == gpu_hit.cached_tokens:
+                problems += [f"{what} differ from the GPU hit's" for what in _differences(reply, gpu_hit)]
+        if served.total() <= gpu_tokens:
+            problems.append(f"both tiers served no more than the GPU's {gpu_tokens} tokens: {dict(served)}")
+        if not (state := server.check())["ok"]:
+            problems.append(f"an invariant is broken: {state.get('problem')}")
+        yield Finding("both tiers", problems, {"served": dict(served)})

@@ -25,6 +25,7 @@ class Ask(NamedTuple):
     prompt: str
     new_tokens: int
     background: bool = False
+    key: str | None = None  # a tenant's, in place of the endpoint's own
 
 
 @dataclass
@@ -98,8 +99,14 @@ def _take(sample: Sample, chunk: _Chunk, elapsed_s: float) -> None:
 
 
 class Endpoint:
-    def __init__(self, address: str, model: str | None = None, key: str | None = None) -> None:
-        """Takes `host:port`, a client's base URL or the chat route. Asks the server what it serves."""
+    def __init__(
+        self, address: str, model: str | None = None, key: str | None = None, speed: float = 1
+    ) -> None:
+        """Takes `host:port`, a client's base URL or the chat route. Asks the server what it serves.
+
+        A modelled server's time runs `speed` times faster than ours, and all times here are the server's.
+        """
+        self._speed = speed
         key = os.environ.get(API_KEY_VARIABLE, "").strip() if key is None else key
         if not (key.isascii() and key.isprintable()):
             raise Refusal(f"{API_KEY_VARIABLE} holds characters that an HTTP header cannot")
@@ -119,6 +126,9 @@ class Endpoint:
             raise Refusal(f"{self.url}/v1/models lists no model; name one with --model")
         # Other servers may refuse a field that they do not know.
         self._extras = {"return_cached_tokens_details": True} if listed.get("owned_by") == "sglang" else {}
+
+    def now_s(self) -> float:
+        return time.perf_counter() * self._speed
 
     def _first_model(self) -> JsonObject:
         try:
@@ -146,15 +156,15 @@ class Endpoint:
     async def _send_all(
         self, asks: Sequence[Ask], clients: int, times_s: Sequence[float] | None
     ) -> list[Sample]:
-        seats, started = asyncio.Semaphore(clients), time.perf_counter()
+        seats, started = asyncio.Semaphore(clients), self.now_s()
 
         async def in_turn(ask: Ask) -> Sample:
             async with seats:
-                return await self._send(session, ask, time.perf_counter())
+                return await self._send(session, ask, self.now_s())
 
         async def on_time(ask: Ask, due: float) -> Sample:
             # Timed from when it was due, so that a late client cannot hide a queue.
-            await asyncio.sleep(due - time.perf_counter())
+            await asyncio.sleep((due - self.now_s()) / self._speed)
             return await self._send(session, ask, due)
 
         async with aiohttp.ClientSession(
@@ -177,14 +187,17 @@ class Endpoint:
         }
         sample = Sample(ask.background, error="the reply was not a finished stream of chat chunks")
         route = f"{self.url}/v1/chat/completions"
+        headers = {"authorization": f"Bearer {ask.key}"} if ask.key else None
         try:
-            async with session.post(route, json=body | self._extras, allow_redirects=False) as reply:
+            async with session.post(
+                route, json=body | self._extras, headers=headers, allow_redirects=False
+            ) as reply:
                 if reply.status != 200:
                     text = (await reply.content.read(300)).decode(errors="replace")
                     raise ValueError(f"status {reply.status}: {text}")
                 async for line in reply.content:
                     if line.startswith(b"data:") and (data := line[5:].strip()) not in (b"", b"[DONE]"):
-                        _take(sample, msgspec.json.decode(data, type=_Chunk), time.perf_counter() - started)
+                        _take(sample, msgspec.json.decode(data, type=_Chunk), self.now_s() - started)
         except (aiohttp.ClientError, HttpProcessingError, TimeoutError, ValueError, RecursionError) as error:
             sample.error = str(error)[:300] or f"no answer in {_TIMEOUT_S} s"
         if (

@@ -7,6 +7,8 @@ from typing import TypedDict
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from radixkv.engine.cpu import modelled
+
 Counts = Counter[tuple[str, str]]  # by series and, for radixkv's, by tier or mode
 
 
@@ -57,6 +59,14 @@ def movement(before: Counts, after: Counts) -> Movement:
                 if (f"radixkv_tier_{key}_total", tier) in after:
                     figures[key] = moved(f"radixkv_tier_{key}_total", tier)
     return {"preemptions": moved("sglang:num_retracted_requests_total"), "tiers": tiers}
+
+
+def modelled_shares(before: Counts, after: Counts, elapsed_s: float) -> dict[str, float]:
+    """The shares of a run that a modelled GPU spent on each thing. For the rest it was idle."""
+    return {
+        cause: (after[modelled.METRIC, cause] - before[modelled.METRIC, cause]) / 1000 / elapsed_s
+        for cause in ("prefill", "decode", "copies", "cpu")
+    }
 
 
 def _tier(written: int | None, read: int | None, evicted: int | None = None) -> dict[str, int | None]:

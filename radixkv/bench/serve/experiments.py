@@ -1,11 +1,11 @@
 """The three experiments. Each yields runs: plain records, one per contender and repeat."""
 
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import product
+from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
@@ -26,7 +26,24 @@ _LOAD = 0.7  # of the slowest contender's throughput, when no rate is given
 _CALIBRATION_REQUESTS = 12
 
 
-def _asks(requests: Sequence[Request], contender: Contender, *purpose: object) -> list[Ask]:
+class Limits(NamedTuple):
+    """What a run must keep, in ms. With p95 alone, a server could win by starving its cold requests."""
+
+    p95_ms: float  # to the first token
+    p99_ms: float
+    later_token_ms: float
+
+    @classmethod
+    def around(cls, p95_ms: float) -> "Limits":
+        return cls(p95_ms, 3 * p95_ms, p95_ms / 2)
+
+    def share_used(self, run: Run) -> float:
+        """Of the limit that the run came closest to. Over 1, it broke that limit."""
+        found = run["first_token_ms"]["p95"], run["first_token_ms"]["p99"], run["later_token_ms"]
+        return max((figure or 0) / limit for figure, limit in zip(found, self, strict=True))
+
+
+def asks_of(requests: Sequence[Request], contender: Contender, *purpose: object) -> list[Ask]:
     salt = _salt(contender, *purpose)
     return [Ask(render(request.pieces, salt), request.new_tokens, request.background) for request in requests]
 
@@ -36,22 +53,22 @@ def _salt(contender: Contender, *purpose: object) -> int:
     return xxh3_64_intdigest(repr(purpose).encode(), contender.salt)
 
 
-def _strangers(count: int, tokens: int, new_tokens: int) -> list[Request]:
+def strangers(count: int, tokens: int, new_tokens: int) -> list[Request]:
     return [Request((Piece(label, tokens),), new_tokens) for label in range(count)]
 
 
 def search(
-    run_at: Callable[[int], Run], clients: int, most_clients: int, limit_ms: float, fewest_clients: int = 1
+    run_at: Callable[[int], Run], clients: int, most_clients: int, limits: Limits, fewest_clients: int = 1
 ) -> list[Run]:
-    """Halves the clients until a run keeps the limit, or doubles them while there is room for that."""
+    """Halves the clients until a run keeps the limits, or doubles them while there is room for that."""
     runs: dict[int, Run] = {}
     while fewest_clients <= clients <= most_clients and clients not in runs:
         run = runs[clients] = run_at(clients)
-        p95_ms = run["first_token_ms"]["p95"]
-        run["within_limit"] = not run["failed"] and p95_ms <= limit_ms
+        used = limits.share_used(run)
+        run["within_limit"] = not run["failed"] and used <= 1
         if not run["within_limit"]:
             clients //= 2
-        elif 2 * p95_ms <= limit_ms:  # on a busy server, waits grow with the number of clients
+        elif used <= 0.5:  # on a busy server, waits grow with the number of clients
             clients *= 2
     return list(runs.values())
 
@@ -65,7 +82,7 @@ class Bench:
     advance: Callable[[str], None]  # called before each contender's turn
     notes: list[str] = field(default_factory=list)
 
-    def _turns(self, repeat: int, label: str) -> Iterator[Contender]:
+    def in_turn(self, repeat: int, label: str) -> Iterator[Contender]:
         """The order is reversed at each repeat, so that a drift in the machine's speed cancels."""
         for contender in self.contenders[:: -1 if repeat % 2 else 1]:
             self.advance(f"{label}: {contender.name}")
@@ -73,7 +90,7 @@ class Bench:
 
     def _warm_up(self, endpoint: Endpoint, contender: Contender, name: str) -> None:
         """Also the check that the server takes our longest prompts at all."""
-        asks = _asks(_strangers(2, self.scale.longest_tokens, self.scale.new_tokens), contender, name)
+        asks = asks_of(strangers(2, self.scale.longest_tokens, self.scale.new_tokens), contender, name)
         for ask in [*asks, *asks]:
             if error := endpoint.send([ask])[0].error:
                 raise Refusal(
@@ -81,32 +98,35 @@ class Bench:
                 )
 
     def warm_up(self) -> None:
-        for contender in self._turns(0, "Warming up"):
+        for contender in self.in_turn(0, "Warming up"):
             self._warm_up(contender.endpoint, contender, "first")
 
-    def _measure(
+    def measure(
         self, contender: Contender, asks: list[Ask], clients: int = 1, times_s: Sequence[float] | None = None
     ) -> tuple[list[Sample], Run]:
+        """One run from an empty cache, whose first quarter is not measured."""
         endpoint, warm = contender.endpoint, len(asks) // 4
         contender.reset()
         written_before = contender.written_bytes()
         endpoint.send(asks[:warm], clients=clients)
         before, cpu_before_s = counters.parse(endpoint.metrics()), contender.cpu_s()
-        started = time.perf_counter()
+        started = endpoint.now_s()
         samples = endpoint.send(asks[warm:], clients=clients, times_s=times_s)
-        elapsed_s, cpu_s = time.perf_counter() - started, contender.cpu_s()
-        movement = counters.movement(before, counters.parse(endpoint.metrics()))
+        elapsed_s, cpu_s = endpoint.now_s() - started, contender.cpu_s()
+        after = counters.parse(endpoint.metrics())
+        shares = counters.modelled_shares(before, after, elapsed_s * self.scale.groups)
         contender.finish_writes()
         written = contender.written_bytes()
         return samples, {
             "requests_per_s": sum(not sample.error for sample in samples) / elapsed_s,
             "cpu_ms_per_request": cpu_s and cpu_before_s and 1000 * (cpu_s - cpu_before_s) / len(samples),
             "disk_written_bytes": None if written is None else written - (written_before or 0),
-            **movement,
+            **counters.movement(before, after),
+            **({"modelled": shares} if self.scale.modelled else {}),
         }
 
     def throughput(
-        self, workloads: Mapping[str, Workload], limit_ms: float, load: int | None
+        self, workloads: Mapping[str, Workload], limits: Limits, load: int | None
     ) -> Iterator[Run]:
         """Every load is given the same requests, from an empty cache. `load` fixes the number of clients."""
         for name, workload in workloads.items():
@@ -115,11 +135,9 @@ class Bench:
                 requests = workload(self.scale, self.seed + repeat)
                 # Many more, and a run would be over before its queue had formed.
                 most = load or max(_FIRST_CLIENTS, len(requests) // 6)
-                for contender in self._turns(repeat, name):
+                for contender in self.in_turn(repeat, name):
                     run_at = partial(self._closed_run, contender, requests, (name, self.seed, repeat))
-                    runs = search(
-                        run_at, load or min(clients[contender.name], most), most, limit_ms, load or 1
-                    )
+                    runs = search(run_at, load or min(clients[contender.name], most), most, limits, load or 1)
                     kept = [run["clients"] for run in runs if run["within_limit"]]
                     clients[contender.name] = max(kept, default=1)
                     key = {"workload": name, "contender": contender.name, "repeat": repeat}
@@ -128,17 +146,19 @@ class Bench:
     def _closed_run(
         self, contender: Contender, requests: list[Request], purpose: object, clients: int
     ) -> Run:
-        samples, run = self._measure(contender, _asks(requests, contender, purpose, clients), clients=clients)
+        samples, run = self.measure(
+            contender, asks_of(requests, contender, purpose, clients), clients=clients
+        )
         return {"clients": clients, **run, **figures.of_samples(samples)}
 
     def _bearable_rate(self, requests: list[Request], name: str) -> float:
         """From a cold start, so that the slowest contender keeps up whatever it then reuses."""
         slowest_s = 0.0
         for contender in self.contenders:
-            asks = _asks(requests[:_CALIBRATION_REQUESTS], contender, "rate", name)
-            started = time.perf_counter()
+            asks = asks_of(requests[:_CALIBRATION_REQUESTS], contender, "rate", name)
+            started = contender.endpoint.now_s()
             contender.endpoint.send(asks, clients=_FIRST_CLIENTS)
-            slowest_s = max(slowest_s, (time.perf_counter() - started) / len(asks))
+            slowest_s = max(slowest_s, (contender.endpoint.now_s() - started) / len(asks))
         return _LOAD / slowest_s
 
     def arrivals(self, workloads: Mapping[str, Workload], per_s: float | None) -> Iterator[Run]:
@@ -149,9 +169,9 @@ class Bench:
                 requests = with_background(workload(self.scale, self.seed + repeat), self.scale)
                 rate = rate or self._bearable_rate(requests, name)
                 times_s = arrival_times(pattern, len(requests) - len(requests) // 4, rate, self.seed + repeat)
-                for contender in self._turns(repeat, f"{name}, {pattern}"):
-                    asks = _asks(requests, contender, name, pattern, self.seed, repeat)
-                    samples, run = self._measure(contender, asks, times_s=times_s)
+                for contender in self.in_turn(repeat, f"{name}, {pattern}"):
+                    asks = asks_of(requests, contender, name, pattern, self.seed, repeat)
+                    samples, run = self.measure(contender, asks, times_s=times_s)
                     key = {"workload": name, "contender": contender.name, "repeat": repeat}
                     yield (
                         key
@@ -195,7 +215,7 @@ class Bench:
         # Long prompts, since a policy may keep what was used twice for as long as there is room. Under
         # write_back the two pools hold different blocks, so the flood covers both.
         flood = (scale.gpu_tokens + scale.host_tokens) // scale.longest_tokens + 1
-        endpoint.send(_asks(_strangers(flood, scale.longest_tokens, 1), contender, "flood", self.seed))
+        endpoint.send(asks_of(strangers(flood, scale.longest_tokens, 1), contender, "flood", self.seed))
         answers = {"cold": twice[::2], "warm": twice[1::2], "evicted": endpoint.send(asks)}
         try:
             with contender.other_replica() if reroute else nullcontext() as other:

@@ -16,6 +16,7 @@ class Percentiles(TypedDict):
     count: int
     p50: float | None
     p95: float | None
+    p99: float | None
 
 
 class Spread(TypedDict):
@@ -36,11 +37,12 @@ class SampleFigures(TypedDict):
     first_token_ms_by_prefix: dict[str, Percentiles]
     end_to_end_ms: Percentiles
     decode_tokens_per_s: float | None
+    later_token_ms: float | None  # the mean over all tokens but each answer's first
 
 
 def _percentiles_ms(times_s: Sequence[float]) -> Percentiles:
-    p50, p95 = (np.percentile(times_s, [50, 95]) * 1000).tolist() if times_s else (None, None)
-    return {"count": len(times_s), "p50": p50, "p95": p95}
+    p50, p95, p99 = (np.percentile(times_s, [50, 95, 99]) * 1000).tolist() if times_s else (None, None, None)
+    return {"count": len(times_s), "p50": p50, "p95": p95, "p99": p99}
 
 
 def _prefix(sample: Sample) -> str | None:
@@ -67,6 +69,8 @@ def of_samples(samples: Sequence[Sample]) -> SampleFigures:
         for sample in good
         if sample.new_tokens and sample.new_tokens > 1 and sample.total_s > sample.first_token_s
     ]
+    later_tokens = sum(max(0, (sample.new_tokens or 0) - 1) for sample in good)
+    later_s = sum(sample.total_s - sample.first_token_s for sample in good)
     return {
         "requests": len(samples),
         "failed": len(samples) - len(good),
@@ -82,6 +86,7 @@ def of_samples(samples: Sequence[Sample]) -> SampleFigures:
         },
         "end_to_end_ms": _percentiles_ms([sample.total_s for sample in good]),
         "decode_tokens_per_s": statistics.median(speeds) if speeds else None,
+        "later_token_ms": 1000 * later_s / later_tokens if later_tokens else None,
     }
 
 

@@ -12,6 +12,7 @@ from rich.table import Table as RichTable
 from radixkv.bench.serve.experiments import Run
 from radixkv.bench.serve.figures import HIT_TIERS, PREFIXES, Spread, spread
 from radixkv.bench.serve.summary import best_runs, grouped
+from radixkv.bench.serve.tuning import as_option
 from radixkv.config.errors import printable
 from radixkv.config.json_types import JsonObject
 from radixkv.config.size import format_bytes
@@ -19,7 +20,6 @@ from radixkv.config.size import format_bytes
 UNKNOWN = "-"
 Format = Callable[[float], str]
 _WHOLE: Format = "{:,.0f}".format
-_TENTHS: Format = "{:,.1f}".format
 _SHARE: Format = "{:.0%}".format
 _RATIO: Format = "{:.2f}".format
 
@@ -30,6 +30,10 @@ class Table(NamedTuple):
     labels: Sequence[str]  # the headings of the columns that hold words
     figures: Sequence[str]
     rows: list[list[str]]
+
+
+def _rate(per_s: float) -> str:
+    return f"{per_s:,.1f}" if per_s >= 3 else f"{per_s:.2f}"
 
 
 def _values(runs: Sequence[Run], path: str) -> list[float]:
@@ -59,18 +63,22 @@ def _p50_p95(runs: Sequence[Run], path: str) -> str:
 
 def _throughput_tables(result: JsonObject) -> Iterator[Table]:
     groups = grouped(best_runs(result["throughput"]), "workload", "contender")
-    labels = ["Workload", "Server"]
+    labels, setup = ["Workload", "Server"], result["setup"]
     yield Table(
-        f"Throughput with p95 time to first token within {result['setup']['limit_ms']:,g} ms",
-        "Median and range of the repeats. Gains are ratios within a repeat. "
-        "A repeat that broke the limit even with one client counts as 0. "
+        f"Throughput with p95 time to first token within {setup['limit_ms']:,g} ms",
+        f"The limit on p99 is {setup['limit_p99_ms']:,.0f} ms, and on the mean later token "
+        f"{setup['limit_token_ms']:,.0f} ms. Median and range of the repeats. "
+        "Gains are ratios within a repeat. A repeat that broke a limit even with one client counts as 0. "
         "Bytes written are the kernel's count for a whole run, its warm-up included.",
         labels,
         [
             "Requests/s",
             "radixkv's gain",
+            "To HiCache",
             "Clients",
             "p95, ms",
+            "p99, ms",
+            "Later token, ms",
             "CPU ms/request",
             "Recomputed tokens",
             "Written to disk",
@@ -79,10 +87,13 @@ def _throughput_tables(result: JsonObject) -> Iterator[Table]:
             [
                 workload,
                 server,
-                _ranged(result["headline"][workload][server]["requests_per_s"], _TENTHS),
+                _ranged(result["headline"][workload][server]["requests_per_s"], _rate),
                 _ranged(result["headline"][workload][server]["radixkv_gain"], _RATIO),
+                _ranged(result["headline"][workload][server]["ratio_to_hicache"], _RATIO),
                 _ranged(spread(_values(runs, "clients"))),
                 _median(runs, "first_token_ms.p95"),
+                _median(runs, "first_token_ms.p99"),
+                _median(runs, "later_token_ms"),
                 _median(runs, "cpu_ms_per_request"),
                 _median(runs, "recomputed_tokens"),
                 _median(runs, "disk_written_bytes", format_bytes),
@@ -125,6 +136,60 @@ def _throughput_tables(result: JsonObject) -> Iterator[Table]:
             for tier in runs[-1]["tiers"]
         ],
     )
+    yield Table(
+        "The GPU's time at that throughput",
+        "Shares of the run; for the rest the GPU was idle. Where it waited for this machine's CPU, "
+        "the run shows the machine and not the model.",
+        labels,
+        ["Prefill", "Decode", "Waiting for copies", "Waiting for the CPU"],
+        [
+            [*key, *(_median(runs, f"modelled.{cause}", _SHARE) for cause in runs[0]["modelled"])]
+            for key, runs in groups.items()
+            if result["modelled"]
+        ],
+    )
+
+
+def _search_table(search: JsonObject | None) -> Table:
+    return Table(
+        "The search for HiCache's best flags",
+        "Each trial is one repeat of every workload, and its rate is their geometric mean.",
+        ["Flags", "Outcome"],
+        ["Requests/s", "Workloads within the limits"],
+        [
+            [
+                as_option(trial["flags"]),
+                trial["error"] or ("chosen" if trial["flags"] == search["chosen"] else ""),
+                _rate(trial["requests_per_s"]),
+                str(trial["within_limit"]),
+            ]
+            for trial in search["trials"]
+        ]
+        if search
+        else [],
+    )
+
+
+def _turns_table(runs: list[Run]) -> Table:
+    return Table(
+        "A quiet tenant beside a flood",
+        "Times are the quiet tenant's p95 to the first token, in ms. Its limit is twice its time alone plus "
+        "one prefill chunk. The rate counts both tenants, and should be at least 0.95 of that under fcfs.",
+        ["Server"],
+        ["Alone", "Beside the flood", "Limit", "Repeats within it", "Requests/s", "To fcfs"],
+        [
+            [
+                *key,
+                _median(repeats, "alone.first_token_ms.p95"),
+                _ranged(spread(_values(repeats, "quiet.first_token_ms.p95"))),
+                _median(repeats, "limit_ms"),
+                f"{sum(_values(repeats, 'within_limit'))} of {len(repeats)}",
+                _median(repeats, "requests_per_s", _rate),
+                _ranged(spread(_values(repeats, "ratio_to_fcfs")), _RATIO),
+            ]
+            for key, repeats in grouped(runs, "contender").items()
+        ],
+    )
 
 
 def _arrivals_table(runs: list[Run]) -> Table:
@@ -137,7 +202,7 @@ def _arrivals_table(runs: list[Run]) -> Table:
             [
                 *key,
                 traffic,
-                _median(repeats, "offered_per_s", _TENTHS),
+                _median(repeats, "offered_per_s", _rate),
                 _median(repeats, f"{traffic}.hit_rate", _SHARE),
                 _median(repeats, f"{traffic}.first_token_ms.p50"),
                 _ranged(spread(_values(repeats, f"{traffic}.first_token_ms.p95"))),
@@ -177,8 +242,15 @@ def _states_table(runs: list[Run]) -> Table:
 
 
 def tables(result: JsonObject) -> list[Table]:
-    made = [*_throughput_tables(result), _arrivals_table(result["arrivals"]), _states_table(result["states"])]
-    return [table for table in made if table.rows]
+    made = [
+        *_throughput_tables(result),
+        _arrivals_table(result["arrivals"]),
+        _states_table(result["states"]),
+        _turns_table(result["turns"]),
+        _search_table(result["hicache_search"]),
+    ]
+    label = " (modelled)" if result["modelled"] else ""
+    return [table._replace(title=table.title + label) for table in made if table.rows]
 
 
 def show(result: JsonObject) -> None:
@@ -194,7 +266,7 @@ def show(result: JsonObject) -> None:
         console.print(table.title, style="bold")
         console.print(table.note, drawn, "", sep="\n")
     for note in result["notes"]:
-        console.print(printable(note))
+        console.print(printable(note), soft_wrap=True)
 
 
 def html(result: JsonObject) -> str:
@@ -205,4 +277,6 @@ def html(result: JsonObject) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    return templates.get_template("report.html.j2").render(result=result, tables=tables(result))
+    return templates.get_template("report.html.j2").render(
+        result=result, tables=tables(result), rate_text=_rate
+    )

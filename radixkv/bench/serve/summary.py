@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from radixkv.bench.serve.contenders import OURS
+from radixkv.bench.serve.contenders import HICACHE, OURS
 from radixkv.bench.serve.experiments import Run
 from radixkv.bench.serve.figures import Spread, spread
 
@@ -33,9 +33,14 @@ def headline(runs: Iterable[Run]) -> Headline:
     }
     result: Headline = defaultdict(dict)
     for (workload, contender), theirs in rates.items():
-        pairs = zip(rates.get((workload, OURS), ()) if contender != OURS else (), theirs, strict=False)
+        variants = [each for key, each in rates.items() if key[0] == workload and key[1].startswith(HICACHE)]
         result[workload][contender] = {
             "requests_per_s": spread(theirs),
-            "radixkv_gain": spread([ours / peer for ours, peer in pairs if peer]),
+            "radixkv_gain": _ratios(rates.get((workload, OURS), []) if contender != OURS else [], theirs),
+            "ratio_to_hicache": _ratios(theirs, max(variants, key=sum, default=[])),
         }
     return dict(result)
+
+
+def _ratios(rates: list[float], peers: list[float]) -> Spread | None:
+    return spread([rate / peer for rate, peer in zip(rates, peers, strict=False) if peer])

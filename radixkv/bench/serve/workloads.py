@@ -27,14 +27,15 @@ class Scale:
     gpu_tokens: int
     host_tokens: int
     groups: int = 1  # data-parallel groups, each of which has pools of these sizes
+    modelled: bool = False  # the servers stand in for a modelled GPU
 
     @property
     def longest_tokens(self) -> int:
         return self.gpu_tokens * 3 // 4
 
     def working_set(self, item_tokens: float) -> int:
-        """So many items are twice what host memory holds."""
-        return math.ceil(2 * self.groups * self.host_tokens / item_tokens)
+        """So many items are twice what the larger of the two pools holds."""
+        return math.ceil(2 * self.groups * max(self.host_tokens, self.gpu_tokens) / item_tokens)
 
 
 class Request(NamedTuple):
@@ -142,13 +143,19 @@ GENERATED = {
 }
 
 
-def replayed(trace: Trace) -> Workload:
-    """A seeded stretch of the trace, in its order, with its mean prompt scaled to `prompt_tokens`."""
+def replayed(trace: Trace, tokens_each: float | None = None) -> Workload:
+    """A seeded stretch of the trace, in its order.
+
+    A token stands for `tokens_each` of the trace's. By default the mean prompt is scaled to `prompt_tokens`.
+    """
     mean_blocks = max(1.0, float(np.mean([len(request.ids) for request in trace])))
 
     def workload(scale: Scale, seed: int) -> list[Request]:
-        merge = math.ceil(mean_blocks / scale.prompt_tokens)
-        tokens = min(round(scale.prompt_tokens * merge / mean_blocks), scale.prompt_tokens)
+        mean_tokens = (
+            math.ceil(mean_blocks * trace.block_tokens / tokens_each) if tokens_each else scale.prompt_tokens
+        )
+        merge = math.ceil(mean_blocks / mean_tokens)
+        tokens = min(round(mean_tokens * merge / mean_blocks), mean_tokens)
         shrink = tokens / (merge * trace.block_tokens)
         one_in = round(TRACE_HOST_TOKENS * shrink / (scale.groups * scale.host_tokens))
         one_in = max(1, min(one_in, len(trace) // scale.requests))

@@ -1,4 +1,4 @@
-"""A seeded model of Llama 3 8B's shape, written about as fast as the disk takes its 16 GB.
+"""A seeded Llama of any shape, written about as fast as the disk takes it, even at the 16 GB of an 8B.
 
 Drawing eight billion random numbers would take minutes, and under SGLang's dummy weights the answer does not
 depend on the prefix. So each matrix is a stretch of one pool of random numbers, from a seeded offset.
