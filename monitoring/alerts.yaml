@@ -76,3 +76,11 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The router at {{ $labels.instance }} is sending nothing to {{ $labels.host }}."
+      - alert: RadixkvCompressionDisagrees
+        expr: >-
+          sum by (job, instance) (increase(radixkv_quality_agreed_tokens_total[1h]))
+          < 0.95 * (sum by (job, instance) (increase(radixkv_quality_tokens_total[1h])) > 1000)
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Answers from compressed KV on {{ $labels.instance }} agree with a cold prefill on under 95% of tokens."

@@ -43,6 +43,8 @@ def register() -> None:
             radixkv_patches.apply("disagg_transfer", *(["disagg_decode"] if role == "decode" else []))
     if mode == "prod" and packing.is_on(settings.kv_cache):
         radixkv_patches.apply("packed_pools")
+    if packing.is_scored(settings.kv_cache):
+        radixkv_patches.apply("quality_score")
     if "RADIXKV_TIMING_FILE" in os.environ:
         radixkv_patches.apply("cache_timing")
     if mode == "prod":

@@ -19,7 +19,7 @@ from sglang.srt.managers.tokenizer_manager import ServerStatus, TokenizerManager
 from radixkv.config.json_types import JsonObject
 from radixkv.core.request import RequestMeta
 from radixkv.engine import hints
-from radixkv.engine.http import media, validation
+from radixkv.engine.http import media, quality, validation
 from radixkv.server import context
 from radixkv.server.context import PromptState, RequestContext
 from radixkv.server.port import TokenizedPrompt
@@ -119,6 +119,8 @@ class Dispatcher:
             if self._prod:
                 meta = self._place_and_claim(call, prompt, request)
         if self._prod:
+            if quality.current is not None:
+                meta = quality.current.dispatching(request, owner, meta)
             request.kv_hints = hints.envelope(meta)  # a client's own hints are never passed on
 
     def _place_and_claim(

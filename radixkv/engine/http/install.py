@@ -18,7 +18,7 @@ from starlette.types import ASGIApp, Scope
 
 from radixkv.config import runtime
 from radixkv.core.commands import RPC_METHOD
-from radixkv.engine.http import dispatch, replica
+from radixkv.engine.http import dispatch, quality, replica
 from radixkv.engine.http.prefixes import SglangPrefixes
 from radixkv.engine.http.responses import SglangResponses
 from radixkv.server import routes, semantic_cache, usage
@@ -51,6 +51,7 @@ def install() -> None:
     except (OSError, sqlite3.Error) as error:
         raise runtime.refusal(f"state: cannot read holds.sqlite in {settings.state}: {error}") from error
     dispatch.current = dispatch.Dispatcher(server, prompt_cache)
+    quality.install(app.state, server)
     replica.install(app, server)
     semantic_cache.install(app, server)
     app.user_middleware = their_layers + app.user_middleware[::-1]  # each was added in front of the last
