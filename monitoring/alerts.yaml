@@ -16,6 +16,11 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.instance }} cannot record usage, so it refuses requests. Check the disk under `state`."
+      - alert: RadixkvLedgerDamaged
+        expr: increase(radixkv_ledger_damaged_total[1h]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "The ledger of {{ $labels.instance }} was deleted or damaged, so past usage may be missing."
       - alert: RadixkvTierUnhealthy
         expr: max by (job, instance, tier) (radixkv_tier_state{state!~"ok|disabled"})
         for: 5m
