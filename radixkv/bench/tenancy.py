@@ -78,11 +78,14 @@ def _cpu_clock(server: Server) -> Callable[[], float]:
 
 
 async def _layers(folder: Path, rounds: int) -> JsonObject:
+    from starlette.datastructures import State
     from starlette.requests import Request
     from starlette.responses import Response
     from starlette.routing import Route, Router
 
+    from radixkv.engine.http.responses import SglangResponses
     from radixkv.server import context
+    from radixkv.server.admission import Admission
     from radixkv.server.gate import AuthGate
     from radixkv.server.middleware import ContextMiddleware
     from radixkv.server.state import ServerState
@@ -110,8 +113,9 @@ async def _layers(folder: Path, rounds: int) -> JsonObject:
         assert message.get("status", 200) == 200
 
     bare = Router([Route("/v1/chat/completions", chat, methods=["POST"])])
-    gate = AuthGate(server.settings.tenants, bare.routes, (), lambda *_: "")
-    apps: list[ASGIApp] = [bare, gate.around(ContextMiddleware(bare, server))]
+    gate = server.gate = AuthGate(server.settings.tenants, bare.routes, (), lambda *_: "")
+    admitting = Admission(server, SglangResponses(State())).around(bare)
+    apps: list[ASGIApp] = [bare, gate.around(ContextMiddleware(admitting, server))]
     scope = {"type": "http", "method": "POST", "path": "/v1/chat/completions"}
     walls: tuple[list[float], ...] = ([], [])
     cpus: tuple[list[float], ...] = ([], [])

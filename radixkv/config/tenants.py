@@ -82,7 +82,8 @@ def namespaces(tenants: Mapping[str, Tenant]) -> dict[str, Tenant]:
     """Each namespace's limits. Any of its tenants may set one, but two may not disagree."""
     spaces: dict[str, Tenant] = {}
     for name, tenant in tenants.items():
-        space = spaces.get(tenant.namespace, tenant)
+        if (space := spaces.setdefault(tenant.namespace, tenant)) is tenant:
+            continue
         given = {field: getattr(tenant, field) for field in SHARED_LIMITS if getattr(tenant, field)}
         for field, value in given.items():
             if getattr(space, field) and getattr(space, field) != value:

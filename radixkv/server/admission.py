@@ -32,7 +32,7 @@ class StoredResponses(Protocol):
 
 class Admission:
     def __init__(self, server: ServerState, responses: StoredResponses) -> None:
-        self._server, self._responses = server, responses
+        self._server, self.responses = server, responses
         self._limiter = Limiter()
         self._open: set[RequestContext] = set()
         # A prefill replica's requests are also a decode replica's, which counts them.
@@ -40,9 +40,9 @@ class Admission:
         if server.settings.tenants:
             server.stats.add_section("limits", self._limiter.figures, "tenant")
 
-    async def ended(self, tenant: str | None = None, namespaces: Collection[str] = ()) -> None:
-        """Waits for the requests that a tenant, or any tenant in these namespaces, has open now."""
-        waiting = {r for r in self._open if r.tenant == tenant or r.namespace in namespaces}
+    async def ended(self, tenants: Collection[str]) -> None:
+        """Waits for the requests that these tenants have open now."""
+        waiting = {request for request in self._open if request.tenant in tenants}
         while waiting := waiting & self._open:
             await asyncio.sleep(_POLL_S)
 
@@ -91,7 +91,7 @@ class Admission:
 
         def answered() -> None:
             """A background response stays open until it has been generated."""
-            task = self._responses.running(response_id) if response_id else None
+            task = self.responses.running(response_id) if response_id else None
             if task is None:
                 end()
             else:

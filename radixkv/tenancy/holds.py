@@ -8,7 +8,7 @@ In a model that needs resume points, each distinct end of a hold also keeps one 
 import heapq
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -161,6 +161,30 @@ class HoldTable:
                 self._insert(old, old_path)
             raise
         self._insert(hold, path)
+
+    def try_out(
+        self, rooms: Mapping[str, Room], without: Iterable[str], holds: Iterable[tuple[Hold, Path]]
+    ) -> tuple[Hold, NoRoomError] | None:
+        """The first of `holds` that would not fit in other rooms, `without` some holds. Changes nothing."""
+        taken_out = [(old, self.path_of(old)) for name in without if (old := self.by_name.get(name))]
+        put_in, before, self.rooms = [], self.rooms, rooms
+        for old, _ in taken_out:
+            self._remove(old)
+        try:
+            for hold, path in holds:
+                try:
+                    self._check(hold, path)
+                except NoRoomError as error:
+                    return hold, error
+                self._insert(hold, path)
+                put_in.append(hold)
+            return None
+        finally:
+            for hold in put_in:
+                self._remove(hold)
+            self.rooms = before
+            for old, old_path in taken_out:
+                self._insert(old, old_path)
 
     def release(self, name: str) -> None:
         if (hold := self.by_name.get(name)) is not None:

@@ -10,10 +10,12 @@ import anthropic
 import httpx
 import openai
 import pytest
+import yaml
 from click.testing import CliRunner
 
 from radixkv.cli import main
 from radixkv.harness import seeded
+from radixkv.harness.server import merged
 from radixkv.tenancy.isolation import extra_key_for
 from radixkv.tenancy.usage import Usage
 from tests import live
@@ -151,6 +153,22 @@ class TestEveryMode:
             shown = anyone.get("/server_info", headers={"x-api-key": ADMIN}).raise_for_status().text
         shown += json.dumps(server.stats()) + server.log()
         assert [key for key in (ADMIN, *KEYS.values()) if key in shown] == []
+
+    def test_a_tenant_comes_is_limited_and_goes_without_a_restart(self, server):
+        def reload(tenants):
+            settings = merged(server.settings, {"tenants": tenants})
+            (server.folder / "config.yaml").write_text(yaml.safe_dump(settings))
+            return server.post("/radixkv/reload")["changed"]
+
+        def status():
+            body = {"input_ids": fresh_ids(100), "sampling_params": ONE_TOKEN}
+            return server.http.post("/generate", json=body, headers=live.bearer("guest-1")).status_code
+
+        assert reload({"guest": {"api-keys": "guest-1", "tokens-per-minute": 1}}) == ["tenants.guest: added"]
+        assert [status(), status()] == [200, 429]
+        assert reload({}) == ["tenants.guest: removed"]
+        assert status() == 401
+        assert [server.post("/radixkv/offboard", {"tenant": "guest"})["found"] for _ in "12"] == [True, False]
 
     def test_samples_are_billed_one_prompt_as_it_arrived(self, server):
         body = {"model": "default", "prompt": [fresh_text(120), fresh_text(120)], "n": 3, "max_tokens": 2}

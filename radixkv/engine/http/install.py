@@ -21,7 +21,7 @@ from radixkv.core.commands import RPC_METHOD
 from radixkv.engine.http import dispatch, quality, replica
 from radixkv.engine.http.prefixes import SglangPrefixes
 from radixkv.engine.http.responses import SglangResponses
-from radixkv.server import routes, semantic_cache, usage
+from radixkv.server import reload, routes, semantic_cache, usage
 from radixkv.server.access import level_of
 from radixkv.server.admission import Admission
 from radixkv.server.flush import FlushMiddleware
@@ -47,11 +47,12 @@ def install() -> None:
     if settings.kv_cache.mode == "prod":
         app.add_middleware(FlushMiddleware, server.channel)
     try:
-        prompt_cache = PromptCache(app, server, SglangPrefixes(app.state, server))
+        prompt_cache = PromptCache(app, server, SglangPrefixes(app.state, server), admission)
     except (OSError, sqlite3.Error) as error:
         raise runtime.refusal(f"state: cannot read holds.sqlite in {settings.state}: {error}") from error
     dispatch.current = dispatch.Dispatcher(server, prompt_cache)
     quality.install(app.state, server)
+    reload.install(app, server, prompt_cache)
     replica.install(app, server)
     semantic_cache.install(app, server)
     app.user_middleware = their_layers + app.user_middleware[::-1]  # each was added in front of the last

@@ -3,7 +3,7 @@
 import time
 from array import array
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -82,6 +82,7 @@ class HoldManager:
         self._settings, self._file, self._tell = settings, file, tell
         self.layout = KvLayout.plain(settings.kv_cache.block_size, 0)  # until `start`
         self.holds = HoldTable({}, self.block_tokens, self._ended)
+        self._engine: messages.Started | None = None
         self._saved = file.load("hold")
         self._waiting: dict[str, _Waiting] = {}  # by scheduler request id
         self._carried: Counter[Hold] = Counter()
@@ -92,13 +93,22 @@ class HoldManager:
 
     def start(self, engine: messages.Started) -> None:
         """Takes the tiers' sizes from the engine, and brings back the saved holds."""
-        self.layout = engine.layout
-        rooms = {tier: self._room(engine, tier) for tier in filter(engine.capacities.get, LOCAL_TIERS)}
-        self.holds = HoldTable(rooms, self.block_tokens, self._ended)
+        self._engine, self.layout = engine, engine.layout
+        self.holds = HoldTable(self.rooms(self._settings), self.block_tokens, self._ended)
         while self._saved:
             name, until_s, data = self._saved.pop()
             if not self._restore(msgspec.msgpack.decode(data, type=_Saved), until_s):
                 self._file.delete("hold", name)
+
+    def rooms(self, settings: Settings) -> dict[str, Room]:
+        """Each local tier's limits under these settings."""
+        if (engine := self._engine) is None:
+            return {}
+        return {tier: _room(engine, tier, settings) for tier in filter(engine.capacities.get, LOCAL_TIERS)}
+
+    def reconfigure(self, settings: Settings) -> None:
+        """Holds that exist stay, even above a lowered quota, and end at their own time."""
+        self._settings, self.holds.rooms = settings, self.rooms(settings)
 
     def owner(self, namespace: str, adapter: str | None, memory_only: bool, tier: str | None = None) -> Owner:
         """A hold's owner, on `tier` and those below it. With no `tier`, on the lowest that it may use."""
@@ -178,10 +188,12 @@ class HoldManager:
         self._file.renew("hold", hold.name, until_s)
         self._resume(hold)
 
-    def emptied(self, stores_kept: bool) -> None:
+    def emptied(self, stores_kept: bool, namespaces: Collection[str] | None = None) -> None:
         """Ends the breakpoints whose blocks a flush took. Pins and named caches can compute theirs again."""
         for hold in list(self.holds.by_name.values()):
             if stores_kept and hold.owner.tiers == ("nvme",):
+                continue
+            if namespaces is not None and hold.owner.namespace not in namespaces:
                 continue
             if hold.kind != "breakpoint":
                 hold.block_id = None
@@ -207,24 +219,6 @@ class HoldManager:
                 t: int(room.capacity * MOST_HELD_SHARE) * size for t, room in holds.rooms.items()
             },
         }
-
-    def _room(self, engine: messages.Started, tier: str) -> Room:
-        """One group's room. A hold follows the requests that read it, so all must fit in each group."""
-        layout, spaces, budget = engine.layout.on(tier), self._settings.namespaces, self._settings.pins.budget
-
-        def blocks(size: Size) -> int:
-            return size.tokens(layout.token_bytes) // engine.groups // layout.block_tokens
-
-        capacity, points = engine.capacities[tier] // layout.block_tokens, engine.points.get(tier)
-        return Room(
-            capacity,
-            int(capacity * budget),
-            {name: blocks(space.quota[tier]) for name, space in spaces.items() if tier in space.quota},
-            {name: blocks(space.reserved[tier]) for name, space in spaces.items() if tier in space.reserved},
-            layout.point_blocks,
-            points if layout.point_bytes else None,
-            int((points or 0) * budget),
-        )
 
     def _restore(self, saved: _Saved, until_s: float) -> bool:
         if (
@@ -258,3 +252,22 @@ class HoldManager:
     def _ended(self, hold: Hold) -> None:
         self._file.delete("hold", hold.name)
         self._tell(commands.ReleaseHold(hold.name))
+
+
+def _room(engine: messages.Started, tier: str, settings: Settings) -> Room:
+    """One group's room. A hold follows the requests that read it, so all must fit in each group."""
+    layout, spaces, budget = engine.layout.on(tier), settings.namespaces, settings.pins.budget
+
+    def blocks(size: Size) -> int:
+        return size.tokens(layout.token_bytes) // engine.groups // layout.block_tokens
+
+    capacity, points = engine.capacities[tier] // layout.block_tokens, engine.points.get(tier)
+    return Room(
+        capacity,
+        int(capacity * budget),
+        {name: blocks(space.quota[tier]) for name, space in spaces.items() if tier in space.quota},
+        {name: blocks(space.reserved[tier]) for name, space in spaces.items() if tier in space.reserved},
+        layout.point_blocks,
+        points if layout.point_bytes else None,
+        int((points or 0) * budget),
+    )

@@ -2,6 +2,7 @@
 
 import asyncio
 from array import array
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
 
@@ -49,20 +50,21 @@ class Invalidation:
         scope = body_as(_Selection)
         scope.check()
         namespace = self._namespace(scope.tenant)
-        commands: list[Invalidate] = []
         holds: list[Hold] = []
         tokens = self._whole_blocks(await self.prefixes.tokens(scope)) if scope.forms else None
         async with self.pins.lock:
             # Nothing is awaited from here until the first command is sent, so no new hold slips between.
             if tokens is None:
-                commands.append(Invalidate(namespace, scope.adapter))
+                command = Invalidate(namespace, scope.adapter)
                 holds += self._within(scope, namespace)
             else:
-                lora_id = self._lora_id(scope.adapter)
-                for space in ["", *self.server.settings.namespaces] if namespace is None else [namespace]:
-                    key = extra_key_for(space, scope.extra_key)
-                    prefix = TokenPrefix(tokens.tolist(), key, scope.cache_salt or None, lora_id)
-                    commands.append(Invalidate(space, prefix=prefix))
+                prefix = TokenPrefix(
+                    tokens.tolist(), "", scope.cache_salt or None, self._lora_id(scope.adapter)
+                )
+                spaces = ["", *self.server.settings.namespaces] if namespace is None else [namespace]
+                extra_keys = {space: extra_key_for(space, scope.extra_key) for space in spaces}
+                command = Invalidate(namespace, prefix=prefix, extra_keys=extra_keys)
+                for key in (key for space, key in extra_keys.items() if self.manager.holds.counts[space]):
                     root = self.manager.root(key, scope.cache_salt, scope.adapter)
                     path = self.manager.path(root, tokens, self.manager.layout.blocks_in(len(tokens)))
                     holds += self.manager.holds.through(path[-1])
@@ -70,24 +72,41 @@ class Invalidation:
             pins = self.pins.invalidate({hold.name for hold in holds}, self._whole_tenants(scope, namespace))
             for hold in holds:
                 self.manager.holds.release(hold.name)
-            try:
-                async with asyncio.timeout(_TIMEOUT_S):
-                    await self._erase(commands, namespace, caches)
-            except TimeoutError:
-                raise RefusedError(504, f"erasing took over {_TIMEOUT_S} s; ask again") from None
+            await self._erase([command], caches)
         breakpoints = sum(hold.kind == "breakpoint" for hold in holds)
         return {"removed": {"breakpoints": breakpoints, "named_caches": caches, "pins": pins}}
 
-    async def _erase(self, commands: list[Invalidate], namespace: str | None, caches: list[str]) -> None:
-        run = self.server.channel.run
+    async def erase_tenants(self, tenants: Collection[str], namespaces: Collection[str]) -> JsonObject:
+        """Erases these tenants' pins, and all blocks and breakpoints of these namespaces.
+
+        Other tenants in those namespaces keep their pins and named caches, which are computed again.
+        """
+        async with self.pins.lock:
+            pins = self.pins.invalidate(set(), {*tenants})
+            before = len(self.manager.holds.by_name)
+            self.manager.emptied(False, namespaces)
+            breakpoints = before - len(self.manager.holds.by_name)
+            await self._erase([Invalidate(namespace) for namespace in namespaces], [])
+        return {"breakpoints": breakpoints, "pins": pins}
+
+    async def _erase(self, commands: list[Invalidate], caches: list[str]) -> None:
         try:
-            for command in commands:
-                await run(command, _TIMEOUT_S)
-            self.server.invalidated(namespace)
-        finally:
-            await self.named.end(caches)
+            async with asyncio.timeout(_TIMEOUT_S):
+                try:
+                    for command in commands:
+                        await self.server.channel.run(command, _TIMEOUT_S)
+                        self.server.invalidated(command.namespace)
+                finally:
+                    await self.named.end(caches)
+                await self._confirmed()
+        except TimeoutError:
+            raise RefusedError(504, f"erasing took over {_TIMEOUT_S} s; ask again") from None
+
+    async def _confirmed(self) -> None:
+        """Waits until every store has erased what it was told to."""
         while True:
-            ranks = [rank for group in await run(CountErasures(), _TIMEOUT_S) for rank in group]
+            groups = await self.server.channel.run(CountErasures(), _TIMEOUT_S)
+            ranks = [rank for group in groups for rank in group]
             if error := next((rank["problem"] for rank in ranks if rank.get("problem")), None):
                 raise RefusedError(503, f"it no longer hits, but its bytes could not all be erased: {error}")
             if not any(rank["pending"] for rank in ranks):

@@ -2,11 +2,12 @@
 
 import asyncio
 import logging
-from dataclasses import dataclass
+from array import array
+from dataclasses import dataclass, replace
 
 from starlette.requests import Request
 
-from radixkv.config import roles
+from radixkv.config import ConfigError, Settings, roles
 from radixkv.config.json_types import JsonObject
 from radixkv.config.pins import MOST_PINS, PinTier, check_pin
 from radixkv.core import wire
@@ -18,7 +19,7 @@ from radixkv.server.prompt_cache.handlers import body_as
 from radixkv.server.prompt_cache.hold_manager import HeldPrefix, HoldManager
 from radixkv.server.prompt_cache.versions import Versions
 from radixkv.server.state import ServerState
-from radixkv.tenancy.holds import Hold, NoRoomError
+from radixkv.tenancy.holds import Hold, NoRoomError, Owner
 from radixkv.tenancy.holds_file import HoldsFile
 from radixkv.tenancy.isolation import extra_key_for
 
@@ -40,20 +41,25 @@ def hold_name(name: str) -> str:
     return f"pin/{name}"
 
 
+def configured_pins(settings: Settings) -> dict[str, PinRequest]:
+    """The settings' pins, with their files read. Raises ConfigError."""
+    pins = {}
+    for name, pin in settings.pins.prompts.items() if roles.role(settings) != "decode" else ():
+        try:
+            pins[name] = PinRequest(system=pin.text(), tier=pin.tier, tenant=pin.tenant, adapter=pin.adapter)
+        except ValueError as error:
+            raise ConfigError(str(error), f"pins.prompts.{name}") from None
+    return pins
+
+
 class PinManager:
     def __init__(
         self, server: ServerState, manager: HoldManager, prefixes: Prefixes, file: HoldsFile
     ) -> None:
         """Raises ValueError if a pin's file can no longer be read."""
         self._server, self._manager, self._prefixes, self._file = server, manager, prefixes, file
-        self._settings = settings = server.settings
-        self._pins = {
-            name: _Pin(
-                PinRequest(system=pin.text(), tier=pin.tier, tenant=pin.tenant, adapter=pin.adapter), True
-            )
-            for name, pin in settings.pins.prompts.items()
-            if roles.role(settings) != "decode"
-        }
+        self._configured = configured_pins(server.settings)
+        self._pins = {name: _Pin(request, True) for name, request in self._configured.items()}
         for name, _, data in file.load("pin"):
             if name in self._pins:
                 file.delete("pin", name)
@@ -67,9 +73,38 @@ class PinManager:
     def __len__(self) -> int:
         return len(self._pins)
 
+    async def check(self, settings: Settings, configured: dict[str, PinRequest]) -> None:
+        """Raises ConfigError unless these pins could be held under these settings. Changes nothing."""
+        table, planned = self._manager.holds, []
+        for name, request in configured.items():
+            old, held = self._pins.get(name), table.by_name.get(hold_name(name))
+            is_same = old is not None and old.request == request
+            try:
+                if is_same and held is not None and held.owner == self._owner(request, settings):
+                    planned.append((replace(held), table.path_of(held)))
+                elif held is not None or not is_same:  # one that has been failing must not block a reload
+                    planned.append((await self._planned(name, request, settings))[:2])
+            except ValueError as error:
+                raise ConfigError(explained(error), f"pins.prompts.{name}") from None
+        leaving = {name for name, pin in self._pins.items() if pin.configured} | configured.keys()
+        if misfit := table.try_out(self._manager.rooms(settings), map(hold_name, leaving), planned):
+            name = misfit[0].name.removeprefix(hold_name(""))
+            raise ConfigError(f"the pin does not fit: {misfit[1]}", f"pins.prompts.{name}")
+
+    def reconfigure(self, configured: dict[str, PinRequest]) -> list[str]:
+        """Sets the pins that the next `warm` takes on, and describes how they differ from the last."""
+        before, self._configured = self._configured, configured
+        return [
+            f"pins.prompts.{name}: "
+            + ("added" if name not in before else "changed" if name in configured else "removed")
+            for name in before | configured
+            if before.get(name) != configured.get(name)
+        ]
+
     async def warm(self) -> list[str]:
         """Computes each pin that the schedulers do not hold. Returns what is wrong with configured ones."""
         async with self.lock:
+            self._follow_settings()
             for name, pin in self._pins.items():
                 hold = self._manager.holds.by_name.get(hold_name(name))
                 if hold is None or hold.block_id is None:
@@ -166,11 +201,30 @@ class PinManager:
             raise RefusedError(409, f"the pin {name} is in the settings file; change it there")
         return pin
 
-    def _memory_only(self, pin: PinRequest) -> bool:
-        return pin.tenant is not None and self._settings.namespaces[self._namespace(pin)].memory_only
+    def _follow_settings(self) -> None:
+        """Takes on the configured pins, and releases each hold that no longer suits its pin's tenant."""
+        holds, settings = self._manager.holds, self._server.settings
+        for name, pin in list(self._pins.items()):
+            hold, wanted = holds.by_name.get(hold_name(name)), self._configured.get(name)
+            if wanted != (pin.request if pin.configured else None):
+                del self._pins[name]
+                self.versions.forget(name)  # other replicas keep an API pin of this name until they reload
+                self._file.delete("pin", name)
+                holds.release(hold_name(name))
+            elif hold is not None and hold.owner != self._owner(pin.request, settings):
+                holds.release(hold.name)
+        for name, request in self._configured.items():
+            self._pins.setdefault(name, _Pin(request, True))
 
-    def _namespace(self, pin: PinRequest) -> str:
-        return "" if pin.tenant is None else self._settings.tenants[pin.tenant].namespace
+    def _memory_only(self, pin: PinRequest) -> bool:
+        return _placing(pin, self._server.settings)[1]
+
+    def _owner(self, pin: PinRequest, settings: Settings) -> Owner:
+        namespace, memory_only = _placing(pin, settings)
+        is_possible = pin.tier in self._manager.holds.rooms and not (memory_only and pin.tier == "nvme")
+        if not is_possible:
+            return Owner(namespace, pin.adapter, ())  # like no hold's, so the pin is placed anew and fails
+        return self._manager.owner(namespace, pin.adapter, memory_only, pin.tier)
 
     def _remove(self, name: str) -> None:
         del self._pins[name]
@@ -197,18 +251,26 @@ class PinManager:
             self._manager.holds.release(hold_name(name))
             logger.warning("radixkv: the pin %s is not held: %r", name, pin.error)
 
-    async def _place(self, name: str, pin: PinRequest) -> None:
-        """Holds a pin and computes it. Raises ValueError or RefusedError."""
-        if roles.role(self._settings) == "decode":
+    async def _planned(self, name: str, pin: PinRequest, settings: Settings) -> tuple[Hold, list[int], array]:
+        """A pin's hold, its path, and the prompt that computes it. Raises ValueError."""
+        if roles.role(settings) == "decode":
             raise ValueError("a decode replica computes no prompts; pin on the prefill replicas")
-        check_pin(name, pin.tier, pin.tenant, self._manager.holds.rooms, self._settings.tenants)
-        namespace, memory_only = self._namespace(pin), self._memory_only(pin)
+        check_pin(name, pin.tier, pin.tenant, self._manager.holds.rooms, settings.tenants)
         blocks, tokens = HeldPrefix.of(await self._prefixes.tokens(pin), self._manager.layout)
         self._prefixes.check(tokens)
+        namespace, memory_only = _placing(pin, settings)
         root = self._manager.root(extra_key_for(namespace, pin.extra_key), pin.cache_salt, pin.adapter)
-        path = self._manager.path(root, tokens, blocks)
         owner = self._manager.owner(namespace, pin.adapter, memory_only, pin.tier)
-        hold = Hold(hold_name(name), "pin", owner, FOREVER_S)
+        return (
+            Hold(hold_name(name), "pin", owner, FOREVER_S),
+            self._manager.path(root, tokens, blocks),
+            tokens,
+        )
+
+    async def _place(self, name: str, pin: PinRequest) -> None:
+        """Holds a pin and computes it. Raises ValueError or RefusedError."""
+        hold, path, tokens = await self._planned(name, pin, self._server.settings)
+        namespace, memory_only = hold.owner.namespace, self._memory_only(pin)
         try:
             self._manager.holds.add(hold, path)
         except NoRoomError as error:
@@ -227,3 +289,11 @@ class PinManager:
             self._server.responded(own)
         if memory_only:  # an earlier pin of this name may not have been
             self._file.delete("pin", name)
+
+
+def _placing(pin: PinRequest, settings: Settings) -> tuple[str, bool]:
+    """A pin's namespace, and whether that is memory-only. A tenant that has left has none."""
+    if pin.tenant not in settings.tenants:
+        return "", False
+    namespace = settings.tenants[pin.tenant].namespace
+    return namespace, any(own.memory_only for own in settings.tenants.values() if own.namespace == namespace)

@@ -13,20 +13,22 @@ from fastapi import FastAPI
 from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from radixkv.config import roles, runtime
+from radixkv.config import Settings, roles, runtime
 from radixkv.config.json_types import JsonObject
 from radixkv.core import billing_line, messages
 from radixkv.server import context
 from radixkv.server.access import FOR_TENANTS, access
+from radixkv.server.admission import Admission
 from radixkv.server.context import RequestContext
 from radixkv.server.errors import RefusedError, refusal
 from radixkv.server.port import Prefixes, TokenizedPrompt
 from radixkv.server.prompt_cache.copies import Copies, Keeper
-from radixkv.server.prompt_cache.handlers import Handler, route
+from radixkv.server.prompt_cache.handlers import Handler, caller, route
 from radixkv.server.prompt_cache.hold_manager import Claim, HoldManager
 from radixkv.server.prompt_cache.invalidation import Invalidation
 from radixkv.server.prompt_cache.named import NamedCaches
-from radixkv.server.prompt_cache.pins import PinManager
+from radixkv.server.prompt_cache.offboarding import Offboarding
+from radixkv.server.prompt_cache.pins import PinManager, PinRequest
 from radixkv.server.state import ServerState
 from radixkv.tenancy import breakpoints, named
 from radixkv.tenancy.holds import Hold
@@ -43,9 +45,9 @@ _SWEEP_S = 0.5
 
 
 class PromptCache:
-    def __init__(self, app: FastAPI, server: ServerState, prefixes: Prefixes) -> None:
+    def __init__(self, app: FastAPI, server: ServerState, prefixes: Prefixes, admission: Admission) -> None:
         """Adds its routes and its layer to the app. Raises OSError or sqlite3.Error."""
-        settings = server.settings
+        self._server, settings = server, server.settings
         self._file = file = HoldsFile(settings.state / "holds.sqlite")
         self._prefixes, self._drops_billing_line = prefixes, server.drops_billing_line
         self._manager = manager = (
@@ -81,6 +83,12 @@ class PromptCache:
             server.on_ready(self._keep_pins)
             server.on_ready(lambda: self._keep_holds(manager))
             server.stats.add_section("prompt_cache", lambda: self._stats(manager))
+        invalidation = None if manager is None else self._invalidation
+        self._offboarding = Offboarding(server, admission, file, caches, invalidation)
+        handlers |= {
+            "GET /radixkv/offboard": self._offboarding.index,
+            "POST /radixkv/offboard": self._offboard,
+        }
         for line, handler in handlers.items():
             method, path = line.split()
             endpoint = access("admin" if path.startswith("/radixkv/") else "tenant")(route(handler))
@@ -97,6 +105,25 @@ class PromptCache:
     @property
     def named(self) -> NamedCaches:
         return self._named
+
+    async def check_pins(self, settings: Settings, pins: dict[str, PinRequest]) -> None:
+        """Raises ConfigError unless a reload could hold these pins."""
+        if self._manager is not None:
+            await self._pins.check(settings, pins)
+
+    def reconfigure(self, before: Settings, pins: dict[str, PinRequest]) -> list[str]:
+        """Takes on new settings, and names the pins that change. Call `follow_settings` next."""
+        self._offboarding.reconfigure(before)
+        if self._manager is None:
+            return []
+        self._manager.reconfigure(self._server.settings)
+        return self._pins.reconfigure(pins)
+
+    async def follow_settings(self) -> list[str]:
+        """Brings pins and named caches into line with the settings. Returns what is wrong with any pin."""
+        await self._restored.wait()
+        await self._offboarding.follow_settings()
+        return [] if self._manager is None else await self._pins.warm()
 
     def claim(self, owner: RequestContext, prompt: TokenizedPrompt) -> Claim | None:
         """The holds that a prompt reads and writes, if there are any."""
@@ -156,7 +183,17 @@ class PromptCache:
     async def _invalidate(self, request: Request) -> JsonObject:
         await self._restored.wait()  # a named cache is found by its hold
         try:
+            body = caller().body or {}
+            if body.keys() == {"tenant"} and await self._offboarding.has_left(body["tenant"]):
+                return {"removed": (await self._offboarding.offboard(request))["removed"]}
             return await self._invalidation.invalidate(request)
+        finally:
+            self._pins_lost.set()
+
+    async def _offboard(self, request: Request) -> JsonObject:
+        await self._restored.wait()
+        try:
+            return await self._offboarding.offboard(request)
         finally:
             self._pins_lost.set()
 
@@ -197,6 +234,8 @@ class PromptCache:
             await self._named.restore()
         finally:
             self._restored.set()
+        with suppress(NotSavedError):
+            await self._file.settle(durably=False)  # the tenants' namespaces
         while True:
             with suppress(NotSavedError):
                 await self._named.sweep(time.time())
