@@ -5,7 +5,6 @@ import ipaddress
 import logging
 import os
 import signal
-import sys
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
@@ -114,12 +113,6 @@ def check(router: Router, address: str, port: int, remedy: str) -> None:
             raise BadInput(f"{host.name} is the router's own address; choose another --port")
 
 
-def _hide_torch() -> None:
-    """Keeps Transformers from importing torch, which takes ten seconds and most of a gigabyte."""
-    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
-
-
 def _is_loopback(address: str) -> bool:
     try:
         return ipaddress.ip_address(address).is_loopback
@@ -128,7 +121,6 @@ def _is_loopback(address: str) -> bool:
 
 
 def _add_shadowing(router: Router, file: Path) -> None:
-    _hide_torch()
     try:
         settings = load(file)
         known = layout(settings, server_flags(settings, None)) or KvLayout.plain(
@@ -181,7 +173,6 @@ def serve(
         finally:
             await runner.cleanup()
 
-    _hide_torch()
     logging.basicConfig(format="radixkv: %(message)s")
     logging.getLogger("radixkv").setLevel(logging.INFO)
     logging.getLogger("aiohttp.server").addFilter(_without_the_request)

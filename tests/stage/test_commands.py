@@ -23,7 +23,6 @@ ROOT = Path(__file__).parents[2]
 def _surroundings(monkeypatch):
     monkeypatch.setenv("RADIXKV_API_KEY", "admin-key")
     monkeypatch.setenv("RADIXKV_ADMIN_KEY", "")
-    monkeypatch.setattr(route, "_hide_torch", lambda: None)  # other tests in this process need it
 
 
 def rows(output):
