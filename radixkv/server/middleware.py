@@ -12,6 +12,8 @@ from radixkv.server.access import Target
 from radixkv.server.context import RequestContext
 from radixkv.server.errors import refusal
 from radixkv.server.gate import PASSED
+from radixkv.server.json_shape import check_shape
+from radixkv.server.limits import PROMPT_ROUTES
 from radixkv.server.response import NO_LEDGER, ResponseWriter
 from radixkv.server.state import ServerState
 from radixkv.tenancy import isolation, shapes
@@ -71,6 +73,11 @@ class ContextMiddleware:
         # The operator sends SGLang whole tensors.
         limited = target.level != "admin" or target.path.startswith("/radixkv/")
         opened.raw = await self._read(request) if limited else await request.body()
+        if limited or target.path in PROMPT_ROUTES:
+            try:
+                check_shape(opened.raw)
+            except ValueError as error:
+                raise HTTPException(400, str(error)) from None
         if opened.tenant is not None and opened.api == "responses":
             _keep_to_own_responses(opened, opened.tenant, target)
         return opened
