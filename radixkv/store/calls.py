@@ -43,7 +43,7 @@ class Calls:
     """Calls to be made in order. Every read and write of an open store goes through `run`."""
 
     def __init__(self, kind: str, limit: CallLimit | None = None) -> None:
-        self.kind = kind  # "read" or "write"; "memory" if no file is involved
+        self.kind = kind  # "read" or "write"
         self.size_bytes = 0
         self._limit = limit
         self._rows: list[int] = []

@@ -140,7 +140,7 @@ class Device:
                 stop = bisect_right(bounds, bounds[row] + MAX_CALL_SPANS * SPAN_BYTES, row, end_row + 1) - 1
                 calls.transfer_spans(file.fd, offset, bounds[row], bounds[stop], (stop - row) * slot_bytes)
                 row, offset = stop, offset + (stop - row) * slot_bytes
-        plan.checksums.compute(calls, first_row, first_row + len(slots))
+        calls.add(*plan.checksums.call(first_row, first_row + len(slots)))
         return bounce
 
     def _take_buffer(self, size_bytes: int) -> Buffer:

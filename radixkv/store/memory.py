@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from radixkv.store import native
-from radixkv.store.calls import Calls
 from radixkv.store.types import PADDING, Pages
 
 SPAN_BYTES = 8 * native.SPAN_WORDS
@@ -63,9 +62,7 @@ class ChecksumTable:
         self.results = table[:, 3]
         self._address, self._header_bytes = table.ctypes.data, header_bytes
 
-    def compute(self, calls: Calls, start: int, end: int) -> None:
-        """Adds the call that fills in `results[start:end]`."""
+    def call(self, start: int, end: int) -> tuple[int, int, int, int]:
+        """The function and the arguments that fill in `results[start:end]`."""
         first = self._address
-        calls.add(
-            native.CHECKSUM, first + start * _BLOCK_BYTES, first + end * _BLOCK_BYTES, self._header_bytes
-        )
+        return native.CHECKSUM, first + start * _BLOCK_BYTES, first + end * _BLOCK_BYTES, self._header_bytes

@@ -19,11 +19,13 @@ from radixkv.store.transfer import Batch, Job
 from radixkv.store.types import Slots
 
 BATCH_BYTES = 4 << 20
+# Each batch costs time under the GIL, and no request waits for a write. Beside reads, writes stay small.
+LONE_WRITE_BYTES = 16 << 20
 MAX_BATCH_BLOCKS = 256  # above 500 items numpy gives up the GIL
 _LONG_JOB_BATCHES = 32
 READ_DEPTH = 8  # batches of each get, so that a hung one leaves workers for the others
 READ_CALLS = 4  # of those, in the kernel at once; the others hash, or wait their turn
-WRITE_DEPTH = 4
+WRITE_DEPTH = 2
 WORKERS = 3 * READ_DEPTH + WRITE_DEPTH
 Mask = NDArray[np.bool_]
 
@@ -157,7 +159,10 @@ class Queue:
         return None
 
     def _next_rows(self, job: Job) -> slice:
-        return slice(job.next_row, min(job.next_row + job.batch_blocks, len(job.slots)))
+        blocks = job.batch_blocks
+        if not self.jobs["read"]:
+            blocks = max(blocks, min(MAX_BATCH_BLOCKS, LONE_WRITE_BYTES // job.manifest.slot_bytes))
+        return slice(job.next_row, min(job.next_row + blocks, len(job.slots)))
 
     def _start(self, job: Job, rows: slice) -> Batch:
         job.next_row = rows.stop

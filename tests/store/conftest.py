@@ -9,6 +9,7 @@ from tests.store.faults import Faults
 def small_pieces(monkeypatch):
     """Four blocks a call and sixteen a segment, so that small tests cross both boundaries."""
     monkeypatch.setattr(queue, "BATCH_BYTES", 4 * BLOCK_BYTES)
+    monkeypatch.setattr(queue, "LONE_WRITE_BYTES", 4 * BLOCK_BYTES)
     monkeypatch.setattr(layout, "MIN_SEGMENT_BYTES", 16 * BLOCK_BYTES)
 
 

@@ -63,6 +63,7 @@ def inspect(folder, promised, totals):
 
 def main(folder, rounds):
     queue.BATCH_BYTES, layout.MIN_SEGMENT_BYTES = 4 * BLOCK_BYTES, 16 * BLOCK_BYTES
+    queue.LONE_WRITE_BYTES = 6 * BLOCK_BYTES
     queue.WORKERS = queue.WRITE_DEPTH
     os.fsync = os.fdatasync = lambda fd: None  # SIGKILL does not lose the page cache, and flushes are slow
     totals = Counter()

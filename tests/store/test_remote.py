@@ -72,6 +72,7 @@ def own_server(tmp_path):
 @pytest.fixture
 def connect(monkeypatch):
     monkeypatch.setattr(remote_store, "BATCH_BYTES", 4 * BLOCK_BYTES)
+    monkeypatch.setattr(remote_store, "LARGEST_BATCH_BYTES", 4 * BLOCK_BYTES)
     monkeypatch.setattr(remote_store, "_FIRST_LOOKUP_BLOCKS", 8)
     monkeypatch.setattr(remote_store, "_NAMES_PER_CALL", 16)
     stores = []

@@ -150,7 +150,7 @@ def test_reads_run_in_parallel_and_writes_wait_but_do_not_starve(opened, faults)
 def test_a_cancelled_transfer_holds_its_pages_until_its_calls_return_and_then_nothing(opened, faults):
     store = opened(blocks=128)
     put(store, chain(1, 64))
-    for kind, start, name, depth in (("read", start_get, 1, 8), ("write", start_put, 2, 4)):
+    for kind, start, name, depth in (("read", start_get, 1, 8), ("write", start_put, 2, 2)):
         faults.set(kind, hang=True)
         transfer = start(store, chain(name, 64))
         until(lambda depth=depth: faults.hanging == depth)
@@ -158,7 +158,7 @@ def test_a_cancelled_transfer_holds_its_pages_until_its_calls_return_and_then_no
         assert not transfer.done
         faults.heal()
         assert outcome(transfer) == (4 * depth, "cancelled")
-    assert (store.used_blocks, store.stats()["pending_reads"], store.stats()["pending_writes"]) == (80, 0, 0)
+    assert (store.used_blocks, store.stats()["pending_reads"], store.stats()["pending_writes"]) == (72, 0, 0)
     assert heals(store, chain(2, 64))
 
 

@@ -10,13 +10,14 @@ import numpy as np
 from radixkv.store.health import Timing
 from radixkv.store.memory import SpanTable
 from radixkv.store.remote.backend import Backend
-from radixkv.store.remote.lanes import Lanes, LaneWorker, Task
+from radixkv.store.remote.lanes import WORKERS, Lanes, LaneWorker, Task
 from radixkv.store.remote.purges import OwedPurges, Purge, by_identity
 from radixkv.store.remote.values import Names, Staging, parents_of
 from radixkv.store.transfer import Transfer
 from radixkv.store.types import Keys, Meta, Pages
 
 BATCH_BYTES = 4 << 20
+LARGEST_BATCH_BYTES = 16 << 20
 MAX_BATCH_BLOCKS = 64
 _FIRST_LOOKUP_BLOCKS = 128  # so that a long prompt that misses early costs little
 _NAMES_PER_CALL = 2048
@@ -43,8 +44,10 @@ class RemoteStore:
         self._owed = OwedPurges(owed_path, self._names.identity)
         self._purge_error: str | None = None
         self._retry_purges_s = 0.0
-        self._batch_blocks = max(1, min(MAX_BATCH_BLOCKS, BATCH_BYTES // block_bytes))
-        self._lanes = Lanes(server, timing, partial(Staging, self._batch_blocks, block_bytes))
+        self._least_blocks, self._most_blocks = (
+            max(1, min(MAX_BATCH_BLOCKS, size // block_bytes)) for size in (BATCH_BYTES, LARGEST_BATCH_BYTES)
+        )
+        self._lanes = Lanes(server, timing, partial(Staging, self._most_blocks, block_bytes))
         self._lock, self._health = self._lanes.lock, self._lanes.health
         self._enabled = True
         self._lanes.on_tick = self._retry_purges
@@ -61,6 +64,10 @@ class RemoteStore:
 
     def _allows(self, kind: str) -> bool:
         return self._enabled and not self._lanes.closed and self._health.allows(kind)
+
+    def _batch_blocks(self, lane: str, blocks: int) -> int:
+        """Each batch costs time under the GIL, so they are as large as still gives every worker one."""
+        return max(self._least_blocks, min(self._most_blocks, -(-blocks // WORKERS[lane])))
 
     @property
     def purges_owed(self) -> int:
@@ -120,14 +127,17 @@ class RemoteStore:
             return Transfer(0, None if self.available else "unavailable")
         task = Task(self._lanes, "read", len(keys))
         read = partial(self._read, task, keys.copy(), SpanTable(pages), namespace)
+        step = self._batch_blocks("read", len(keys))
         with self._lock:
-            self._lanes.submit(task, *(partial(read, row) for row in range(0, len(keys), self._batch_blocks)))
+            self._lanes.submit(
+                task, *(partial(read, slice(at, at + step)) for at in range(0, len(keys), step))
+            )
         return task
 
     def _read(
-        self, task: Task, keys: Keys, pages: SpanTable, namespace: int, start: int, worker: LaneWorker
+        self, task: Task, keys: Keys, pages: SpanTable, namespace: int, rows: slice, worker: LaneWorker
     ) -> None:
-        rows, staging = slice(start, start + self._batch_blocks), worker.staging
+        start, staging = rows.start, worker.staging
         names = self._names.of(keys[rows], namespace)
         sizes = worker.connection.read(names, staging.values[: len(names)])
         whole = [*(size == staging.value_bytes for size in sizes), False].index(False)
@@ -197,7 +207,8 @@ class RemoteStore:
             for before, row in zip([-1, *wanted], [*wanted, len(names)], strict=True):
                 task.succeed(before + 1, row)
             worker.checkpoint()
-            write, step = partial(self._write, task, names, parents, pages, first, meta), self._batch_blocks
+            write = partial(self._write, task, names, parents, pages, first, meta)
+            step = self._batch_blocks("write", len(wanted))
             task.last = partial(self._touch, names)
             self._lanes.submit(
                 task, *(partial(write, wanted[at : at + step]) for at in range(0, len(wanted), step))

@@ -8,7 +8,6 @@ import numpy as np
 import xxhash
 
 from radixkv.store import native
-from radixkv.store.calls import Calls
 from radixkv.store.memory import Buffer, ChecksumTable, SpanTable
 from radixkv.store.types import Keys, Pages
 
@@ -111,10 +110,14 @@ class Staging:
         self._names = rows[:, header - _NAME_BYTES : header].view(f"S{_NAME_BYTES}")[:, 0]
         self._magics, self._parents, self._stored = rows[:, header:_BEFORE_BYTES].view(np.uint64).T
         payloads = self.buffer.address + np.arange(blocks) * stride + _BEFORE_BYTES
-        self._payloads: list[int] = payloads.tolist()
         self._spans = SpanTable(Pages(payloads.astype(np.uint64)[:, None], block_bytes))
         bounds, names = self._spans.bounds, payloads - HEADER.size - _NAME_BYTES
         self._checksums = ChecksumTable(names, _NAME_BYTES + _CHECKED_BYTES, bounds[:-1], bounds[1:])
+        # For each block a copy and then its checksum, which so finds the block in the CPU's cache.
+        self._calls = np.zeros((blocks, 2, native.CALL_WORDS), np.uint64)
+        self._calls[:, 0, 3] = payloads
+        self._calls[:, 1, :4] = [self._checksums.call(place, place + 1) for place in range(blocks)]
+        self._calls_address: int = self._calls.ctypes.data
 
     def pack(self, names: list[bytes], parents: list[int], pages: SpanTable, rows: Sequence[int]) -> None:
         """Makes the leading values from these rows of the pages."""
@@ -132,8 +135,6 @@ class Staging:
 
     def _move(self, function: int, names: list[bytes], pages: SpanTable, rows: Sequence[int]) -> None:
         self._names[: len(names)] = names
-        calls, bound = Calls("memory"), pages.bounds.item
-        for place, row in enumerate(rows):  # block by block, so that the second pass finds it in the cache
-            calls.add(function, bound(row), bound(row + 1), self._payloads[place])
-            self._checksums.compute(calls, place, place + 1)
-        calls.run()
+        calls, at = self._calls[: len(names)], np.array(rows, np.intp)
+        calls[:, 0, 0], calls[:, 0, 1], calls[:, 0, 2] = function, pages.bounds[at], pages.bounds[at + 1]
+        native.run(self._calls_address, self._calls_address + calls.nbytes)
