@@ -21,9 +21,13 @@ SERIES = {
     "prompt_cache_refused_holds_total": ("HoldsRefused", NONE, "0+1x48"),
     "log_dropped_total": ("LogDropping", NONE, "0+1x48"),
     'semantic_bypassed_total{kind="busy"}': ("SemanticCacheBypassed", "0+600x48", "0+30000x48"),
+    "quality_agreed_tokens_total": ("CompressionDisagrees", "0+59500x48", "0+50000x48"),
+    "ledger_damaged_total": ("LedgerDamaged", NONE, "0x46 1 1"),
     "router_ready": ("RouterHostNotReady", "1x47 0", "0x48"),
 }
-TRAFFIC = dict.fromkeys(["requests_total", "prompt_tokens_total", "semantic_requests_total"], STEADY)
+TRAFFIC = dict.fromkeys(
+    ["requests_total", "prompt_tokens_total", "semantic_requests_total", "quality_tokens_total"], STEADY
+)
 
 
 def promtool(tmp_path, command, content):
