@@ -140,6 +140,7 @@ class Observer:
         if event.finish_reason is None or prompt.admitted is None:
             return
         prompt.unreleased -= 1
+        prompt.compressed_tokens = max(prompt.compressed_tokens, event.compressed_tokens)
         prompt.finish_reason, prompt.output_tokens = event.finish_reason, event.output_tokens
         if self.shadow is not None:
             self.shadow.released(prompt, event.tail)
@@ -174,7 +175,7 @@ class Observer:
     def _record(self, ended: RequestContext, now_s: float) -> None:
         shadow = self.shadow is not None
         decision = summary.decision(
-            ended, shadow, self._worker, self._engine.layout.token_bytes, self._prefill
+            ended, shadow, self._worker, self._engine.layout.stored.token_bytes, self._prefill
         )
         self.log.write(decision)
         self._stats.record(decision, summary.family(ended, self._engine.layout.block_tokens))
