@@ -10,6 +10,7 @@ import radixkv_patches
 
 from radixkv.cache import commands as cache_commands
 from radixkv.cache import history_file, sizes
+from radixkv.cache.locator import Locator
 from radixkv.cache.manager import CacheManager
 from radixkv.cache.reporter import Admission, Reporter
 from radixkv.config import runtime
@@ -37,6 +38,7 @@ class Worker:
             )
         self._sender = Sender(self._place.ranks.group) if self._place.reports else None
         self._reporter = Reporter(self._sender, self.manager, time)
+        self._locator = Locator(self.manager, time) if self.manager else None
         self._guard = Guard("observe a request")
         if self._sender is not None and self._place.ranks.group == 0:
             release = identity.release(
@@ -111,6 +113,8 @@ class Worker:
             history_file.save(self.manager.index.history, self._settings.nvme.path, room_bytes)
 
     def _run(self, command: commands.Command) -> commands.Result:
+        if isinstance(command, commands.Locate) and self._locator is not None:
+            return self._locator.step(command)
         if isinstance(command, commands.Watch):
             self._reporter.watch(command.on)
         result = {} if self.manager is None else cache_commands.run(self.manager, command)
