@@ -30,7 +30,7 @@ NONE = TenantRules({}, {}, [], {})
 
 
 def configured(settings: Settings, layout: KvLayout, groups: int = 1) -> TenantRules:
-    return rules_for(limits_of(settings, layout.token_bytes), layout.block_tokens, groups)
+    return rules_for(limits_of(settings, layout), layout.block_tokens, groups)
 
 
 def rules_for(namespaces: Mapping[str, NamespaceLimits], block_tokens: int, groups: int) -> TenantRules:
@@ -47,7 +47,7 @@ def rules_for(namespaces: Mapping[str, NamespaceLimits], block_tokens: int, grou
             {tier: tokens // block_tokens // groups for tier, tokens in sizes.items()}
             for sizes in (tenant.quota_tokens, tenant.reserved_tokens)
         )
-        # Host memory repeats the GPU's blocks.
+        # Whatever a tenant has on the GPU may have to move to host memory.
         if "host-memory" in quota:
             quota["gpu"] = min(quota.get("gpu", quota["host-memory"]), quota["host-memory"])
         reserved["host-memory"] = max(reserved.get("host-memory", 0), reserved.get("gpu", 0))

@@ -20,11 +20,11 @@ class NamespaceLimits(msgspec.Struct, frozen=True):
     memory_only: bool = False
 
 
-def limits_of(settings: Settings, token_bytes: int) -> dict[str, NamespaceLimits]:
+def limits_of(settings: Settings, layout: KvLayout) -> dict[str, NamespaceLimits]:
     return {
         name: NamespaceLimits(
-            {tier: size.tokens(token_bytes) for tier, size in space.quota.items()},
-            {tier: size.tokens(token_bytes) for tier, size in space.reserved.items()},
+            {tier: size.tokens(layout.on(tier).token_bytes) for tier, size in space.quota.items()},
+            {tier: size.tokens(layout.on(tier).token_bytes) for tier, size in space.reserved.items()},
             space.ttl_s,
             space.memory_only,
         )

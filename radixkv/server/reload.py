@@ -66,7 +66,7 @@ class Reloader:
             server.invalidated(namespace)  # its stored answers were given the longer one
         try:
             if settings.tenants and settings.kv_cache.mode == "prod":
-                limits = namespaces.limits_of(settings, server.layout.token_bytes)
+                limits = namespaces.limits_of(settings, server.layout)
                 await server.channel.run(commands.SetTenants(time.time(), limits))
             problems = await self._prompt_cache.follow_settings()
         except RefusedError as error:
