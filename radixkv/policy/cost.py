@@ -19,9 +19,11 @@ class PrefillCost:
 
     _SAMPLES_PER_CLASS = 5
     _LEAST_TELLING_TOKENS = 64  # below this, a batch shows little but the fixed cost
+    _DRIFT = 0.05  # the fit is made again once a class's time for each token has moved by this share
 
     def __init__(self) -> None:
         self._classes: dict[tuple[int, int], deque[tuple[float, float, float]]] = {}
+        self._fitted: dict[tuple[int, int], tuple[float, float, float]] = {}  # the sample of each class
         self._warm = False
         self._fit: tuple[float, float] | None = None
         self._stale = False
@@ -36,7 +38,9 @@ class PrefillCost:
         size_class = tokens.bit_length(), int(pairs / tokens).bit_length()
         samples = self._classes.setdefault(size_class, deque(maxlen=self._SAMPLES_PER_CLASS))
         samples.append((seconds, tokens, pairs))
-        self._stale = True
+        median, fitted = sorted(samples)[(len(samples) - 1) // 2], self._fitted.get(size_class)
+        if fitted is None or abs(median[0] * fitted[1] / (fitted[0] * median[1]) - 1) > self._DRIFT:
+            self._fitted[size_class], self._stale = median, True
 
     def seconds(self, tokens: int, after: int = 0) -> float | None:
         """The time that `tokens` more would add to a prefill, after `after` others. None until measured."""
@@ -48,7 +52,7 @@ class PrefillCost:
         return per_token * tokens + per_pair * _attended(tokens, after)
 
     def _solve(self) -> tuple[float, float] | None:
-        rows = np.array([sorted(samples)[(len(samples) - 1) // 2] for samples in self._classes.values()])
+        rows = np.array(list(self._fitted.values()))
         if rows[:, 1].max() < self._LEAST_TELLING_TOKENS:
             return None
         # Each row is divided by its time: errors count in proportion, and a slow outlier weighs little.

@@ -6,7 +6,7 @@ reuses expected, drawn toward 1. Where groups differ by no more than chance it i
 """
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Generator, Hashable
 from typing import NamedTuple
 
 import numpy as np
@@ -71,9 +71,10 @@ class Rates:
         groups = [[numbers.setdefault(grouping.key(traits), len(numbers))] for numbers, grouping in pairs]
         self._groups = np.hstack([self._groups, groups])
 
-    def estimate(self, reuses: np.ndarray, waited_s: np.ndarray) -> np.ndarray:
-        rates = self._priors.copy()
-        for grouping, groups in zip(_GROUPINGS, self._groups, strict=True):
+    def estimate(self, reuses: np.ndarray, waited_s: np.ndarray) -> Generator[None, None, np.ndarray]:
+        """Returns the rates of the classes that were counted. It pauses after each grouping."""
+        rates = self._priors[: len(reuses)].copy()
+        for grouping, groups in zip(_GROUPINGS, self._groups[:, : len(reuses)], strict=True):
             if grouping.shape_prior:
                 cells = (groups[:, None] * BINS + np.arange(BINS)).ravel()
                 seen, due = (
@@ -82,6 +83,7 @@ class Rates:
             else:
                 seen, due = (np.bincount(groups, a.sum(1))[:, None] for a in (reuses, waited_s * rates))
             rates *= _correction(grouping, seen, due)[groups]
+            yield
         self._level_the_unknown(rates, reuses, waited_s)
         return rates
 
@@ -90,7 +92,7 @@ class Rates:
 
         That is at ages which none has reached yet, and at rates too low to have been noticed.
         """
-        rows = np.array(self._is_conversation)
+        rows = np.array(self._is_conversation[: len(rates)])
         waited_by_age_s = waited_s[rows].sum(0)
         if len(ages := np.flatnonzero(waited_by_age_s)) > 1:
             last = ages[-2]

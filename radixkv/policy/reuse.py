@@ -6,6 +6,8 @@ still wait too, whether or not any tier holds them.
 
 import math
 from array import array
+from collections.abc import Generator, Iterator
+from typing import TypeVar
 
 import numpy as np
 
@@ -20,6 +22,19 @@ _LONGEST_INTERVAL_VISITS = 128
 _FEWEST_REUSES = 32
 _TRUSTING_VISITS = 256
 _TRUSTED_SCORE = 1e9
+# Learning takes one short step at each visit, and a step reads at most this many entries of the ledger.
+_STEP_WAITS = 4096
+
+T = TypeVar("T")
+_Counts = tuple[np.ndarray, np.ndarray, np.ndarray]
+
+
+def _finished(steps: Generator[None, None, T]) -> T:
+    while True:
+        try:
+            next(steps)
+        except StopIteration as end:
+            return end.value
 
 
 class ReuseTable:
@@ -34,6 +49,7 @@ class ReuseTable:
         self._rates = Rates()
         self._rows: dict[tuple[int, ...], int] = {}  # by traits, and by each of their leading parts
         self._learned_at = 0
+        self._learning: Iterator[None] = iter(())  # its remaining steps
         self._is_informed = False
         self._weights = self._squares = 0.0
         # The ledger of waits that go on, by slot. A free slot has no weight.
@@ -81,38 +97,62 @@ class ReuseTable:
             self._closed.extend((row, now_s - time_s, -weight, 0))  # it was not in this class so far
 
     def tick(self, now_s: float) -> None:
-        """Counts a visit. Learning reads the whole ledger, so a long one is read less often."""
+        """Counts a visit, and learns a little. A long ledger is read less often."""
         self.visits += 1
+        if next(self._learning, True) is None:
+            return
         interval = max(min(self.visits // 8, _LONGEST_INTERVAL_VISITS), 8, len(self._row) // 256)
         if self.visits - self._learned_at >= interval:
-            self._count(now_s)
-            self._score()
+            steps = self._learning = self._learn(now_s)
+            if self.visits <= _TRUSTING_VISITS:  # there is little to read, and every visit tells much
+                _finished(steps)
+            else:
+                next(steps)
 
-    def counts(self, now_s: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def counts(self, now_s: float) -> _Counts:
         """Reuses, time waited, and the part of that owed to open waits, up to now. Changes nothing."""
-        rows = len(self.traits)
-        row, age_s, weight, reused = np.array(self._closed).reshape(-1, 4).T
-        open_ages_s = now_s - np.asarray(self._since_s)
-        open_s = tally(rows, np.asarray(self._row), open_ages_s, np.asarray(self._weight))[1]
-        waited_s = tally(rows, row, age_s, weight)[1] + open_s - self._open_s
-        keep = 1 / (1 + 0.7 * (self.visits - self._learned_at) / _HALF_LIFE_VISITS)
-        reuses = keep * self.reuses + tally(rows, row, age_s, reused)[0]
-        return reuses, np.maximum(keep * self.waited_s + waited_s, 0), open_s
+        return _finished(self._tally(now_s))
 
-    def _count(self, now_s: float) -> None:
-        self.reuses, self.waited_s, self._open_s = self.counts(now_s)
-        self._learned_at = self.visits
-        del self._closed[:]
+    def _tally(self, now_s: float) -> Generator[None, None, _Counts]:
+        """As `counts`, in steps. It reads copies, so the ledger may change in between."""
+        rows = len(self.traits)
+        keep = 1 / (1 + 0.7 * (self.visits - self._learned_at) / _HALF_LIFE_VISITS)
+        closed = np.array(self._closed).reshape(-1, 4)
+        row, since_s, weight = np.array(self._row), np.array(self._since_s), np.array(self._weight)
+        open_s = np.zeros((rows, BINS))
+        for start in range(0, len(row), _STEP_WAITS):
+            yield
+            part = slice(start, start + _STEP_WAITS)
+            open_s += tally(rows, row[part], now_s - since_s[part], weight[part])[1]
+        yield
+        row, age_s, weight, reused = closed.T
+        waited_s = tally(rows, row, age_s, weight)[1] + open_s - self._open_s[:rows]
+        reuses = keep * self.reuses[:rows] + tally(rows, row, age_s, reused)[0]
+        return reuses, np.maximum(keep * self.waited_s[:rows] + waited_s, 0), open_s
+
+    def _count(self, now_s: float) -> Generator[None, None, None]:
+        """Classes that are added meanwhile keep their counts of zero."""
+        visits, closed, rows = self.visits, len(self._closed), len(self.traits)
+        reuses, waited_s, open_s = yield from self._tally(now_s)
+        self.reuses[:rows], self.waited_s[:rows], self._open_s[:rows] = reuses, waited_s, open_s
+        self._learned_at = visits
+        del self._closed[:closed]
+
+    def _learn(self, now_s: float) -> Generator[None, None, None]:
+        yield from self._count(now_s)
+        yield
+        yield from self._score()
 
     def adopt(
         self, rows: list[int], reuses: np.ndarray, waited_s: np.ndarray, visits: int, now_s: float
     ) -> None:
         """Replaces the counts with saved ones, which cover all waiting up to `now_s`."""
-        self._count(now_s)
+        self._learning = iter(())
+        _finished(self._count(now_s))
         self.reuses[:] = self.waited_s[:] = 0
         self.reuses[rows], self.waited_s[rows] = reuses, waited_s
         self.visits = self._learned_at = visits
-        self._score()
+        _finished(self._score())
 
     def lists_exactly(self, marks: list[Mark]) -> bool:
         slots = [slot for mark in marks for slot in (mark.slot, mark.twin) if slot >= 0]
@@ -122,10 +162,12 @@ class ReuseTable:
             and all((self._row[m.slot], self._since_s[m.slot]) == (m.row, m.time_s) for m in marks)
         )
 
-    def _score(self) -> None:
+    def _score(self) -> Generator[None, None, None]:
         self._is_informed = self._is_informed or self.reuses.sum() >= _FEWEST_REUSES
         if self._is_informed:
-            self.scores, self.chances = outlook(self._rates.estimate(self.reuses, self.waited_s))
+            rates = yield from self._rates.estimate(self.reuses, self.waited_s)
+            yield
+            self.scores[: len(rates)], self.chances[: len(rates)] = outlook(rates)
             for row, traits in enumerate(self.traits):
                 self._overrule(row, traits)
             self.version += 1
