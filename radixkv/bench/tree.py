@@ -16,6 +16,7 @@ from rich.table import Table
 
 _LEAF_BLOCKS = 2
 _LOOKUP_TOKENS = 32_000
+_HIT_TOKENS = 2048
 _STEPS = ("match", "evict", "insert")
 
 
@@ -54,6 +55,29 @@ def per_request(leaves: int, parents: int, rounds: int) -> dict[str, dict[str, f
     return {
         core: {step: statistics.median(v) for step, v in steps.items()} for core, steps in samples.items()
     }
+
+
+def gpu_hit(rounds: int) -> dict[str, dict[str, float]]:
+    """Median CPU microseconds by core and step, for a prompt that is on the GPU up to its last token."""
+    from radixkv.harness.tree_rig import BLOCK_TOKENS, CORES, Rig
+
+    draw = np.random.default_rng(0).integers
+    prompts = [array("q", draw(0, 100_000, _HIT_TOKENS + 1).tolist()) for _ in range(10)]
+    rigs = {core: Rig(core, 2 * len(prompts) * _HIT_TOKENS // BLOCK_TOKENS) for core in CORES}
+    samples: dict[str, list[tuple[float, float]]] = {core: [] for core in CORES}
+    for _ in range(rounds + 1):
+        for core, rig in rigs.items():
+            for tokens in prompts:
+                req = rig.request(tokens)
+                match_us = _cpu_us(rig.match, req)
+                rig.compute(req)
+                samples[core].append((match_us, _cpu_us(rig.insert, req)))
+    result = {}
+    for core, pairs in samples.items():
+        hits = np.array(pairs[len(prompts) :])
+        medians = np.median([*hits.T, hits.sum(1)], axis=1).tolist()
+        result[core] = dict(zip(("match", "insert", "total"), medians, strict=True))
+    return result
 
 
 def long_lookup(rounds: int) -> dict[str, dict[str, float]]:
@@ -109,6 +133,7 @@ def command(leaves: tuple[int, ...], rounds: int, as_json: bool) -> None:
     torch.set_num_threads(1)
     with sglang_context():
         result = {f"{_LOOKUP_TOKENS:,}-token lookup": long_lookup(100 * rounds)}
+        result[f"{_HIT_TOKENS:,}-token GPU hit"] = gpu_hit(5 * rounds)
         for count in leaves:
             result[f"{count:,} leaves, 32 to a parent"] = per_request(count, count // 32, rounds)
             result[f"{count:,} leaves, one parent"] = per_request(count, 1, rounds)
