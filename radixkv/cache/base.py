@@ -8,7 +8,9 @@ whether the model also needs a *resume point* (a sliding window or a recurrent s
 `manager.CacheManager` makes every decision, and the `Engine` carries it out:
 
 - `memory` chooses what leaves the GPU and host memory, and `points` which resume points to take and keep.
-- `writeback` copies blocks down to the tiers while they are still in use, so an eviction never waits.
+- `waiting` says what the queued requests will use, which leaves last.
+- `copier` copies the GPU's next victims to host memory, so that the two add up and an eviction does not wait.
+- `writeback` copies blocks down to the tiers while they are still in use.
 - `planner` chooses between reading a prefix and recomputing it, and `restore` reads it into host memory.
 - `expiry` deletes blocks at a TTL, above a quota, or on an admin's word.
 
@@ -18,8 +20,9 @@ its disk reaches the tree only through `ranks.RankGroup`.
 SGLang's nodes and requests satisfy `Node` and `Request` as they are, so nothing is wrapped at run time.
 """
 
+import math
 from array import array
-from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -71,8 +74,12 @@ class NodeState:
     storable: bool = False  # a request that may reach a disk has used it
     ends_request: bool = False  # a prompt or an answer ends here, and no later turn has gone on from it
     forks_below: bool = False  # a request left cached KV here; the other branch may be only on disk
+    reloaded: bool = False  # its KV on the GPU came back from host memory
+    sent_s: float = -math.inf  # when a shared tier was last given its KV
+    wanted: int = 0  # how many waiting requests match it
     gpu_children: int = 0
     counted: bool = False  # its parent's `gpu_children` includes it
+    levels: tuple[bool, bool] | None = None  # whether it was on each when it was last charged
     accounted: tuple[int, int, int] = (0, 0, 0)  # its tenant, and the blocks charged on the GPU and the host
     published: tuple[int | None, int | None] = (None, None)  # the levels that watchers know: KV, resume point
 
@@ -102,7 +109,7 @@ class Node(Protocol):
 
     @property
     def backuped(self) -> bool:
-        """Whether it has a place in host memory."""
+        """Whether it has a place in host memory. Its parent may lack one, if that is on the GPU."""
 
     @property
     def write_through_pending_id(self) -> int | None:
@@ -117,6 +124,11 @@ def path_to(node: Node) -> list[Node]:
         node = parent
     nodes.reverse()
     return nodes
+
+
+def is_copying(nodes: Iterable[Node]) -> bool:
+    """Whether a copy of any of these nodes to host memory is under way."""
+    return any(node.write_through_pending_id is not None for node in nodes)
 
 
 def subtree(node: Node) -> Iterator[Node]:
@@ -141,14 +153,26 @@ class Tree(Protocol):
     def split(self, node: Node, blocks: int) -> Node:
         """Gives the node's first `blocks` to a new parent, and returns that."""
 
-    def detach(self, node: Node) -> None:
-        """Puts a subtree out of every request's reach, without freeing it."""
+    def detach(self, node: Node, *, to_root: bool = False) -> None:
+        """Puts a subtree out of every request's reach, without freeing it.
+
+        `to_root` also frees its parent of it, and is for a subtree that has left the GPU.
+        """
 
     def in_use(self, node: Node) -> bool:
         """Whether a running request needs the node on the GPU."""
 
-    def lock_host(self, node: Node) -> Callable[[], None]:
-        """Keeps the node and its resume point in host memory until the returned function is called."""
+    def lock_host(self, node: Node, *, point: bool = True) -> Callable[[], None]:
+        """Keeps the node's copy in host memory, if it has one, until the returned function is called.
+
+        Its resume `point` is kept too, if each node that owns a part of that has a copy.
+        """
+
+    def can_drop_copy(self, node: Node) -> bool:
+        """Whether the node is on both levels, and nothing reads, writes or locks its copy in host memory."""
+
+    def lacks_point_copy(self, node: Node) -> bool:
+        """Whether the GPU has a window or a state for the node that host memory lacks."""
 
     def point_level(self, node: Node) -> int | None:
         """GPU or HOST if a request could resume at the node's end from that level, and else None."""
@@ -216,7 +240,9 @@ class RequestState:
     begun_holds: frozenset[str] = frozenset()
     # Where the model needs resume points: how far some tier has its KV, be that usable or not.
     fork_blocks: int = 0
+    last_round: int = 0  # of the copies to host memory that it waits for
     # For the decision log.
+    compressed_tokens: int = 0  # the most tokens of compressed KV that it has read
     miss_reason: str | None = None  # set only where a restore fell short
     declined: bool = False  # a tier held more, but prefill was faster
     disk_wait_s: float = 0.0
@@ -271,6 +297,13 @@ class Match(NamedTuple):
     node: Node  # ends at `kv`
 
 
+class Found(NamedTuple):
+    """The nodes in which a prompt's match ends."""
+
+    kv: Node
+    usable: Node  # it could resume here
+
+
 class Engine(Protocol):
     """The scheduler around the tree."""
 
@@ -282,7 +315,17 @@ class Engine(Protocol):
     def request_count(self) -> int:
         """How many requests are waiting or running."""
 
+    @property
+    def evictable_blocks(self) -> int:
+        """How many blocks on the GPU no running request needs."""
+
     def waiting_requests(self) -> list[Request]: ...
+
+    def first_waiting(self) -> str | None:
+        """The id of the request at the head of the queue."""
+
+    def retry_admission(self) -> None:
+        """Has the engine look at its queue again, though no request has ended since it found no room."""
 
     def started_requests(self) -> list[Request]:
         """Those that have computed or received KV."""
@@ -301,6 +344,9 @@ class Engine(Protocol):
 
     def match(self, request: Request) -> Match: ...
 
+    def find(self, request: Request) -> Found:
+        """As `match`, but it leaves the request as it is."""
+
     def match_prefix(self, prefix: TokenPrefix, root_key: bytes) -> list[Node]:
         """The nodes that hold KV of such a prompt, whether or not it could resume there."""
 
@@ -310,8 +356,11 @@ class Engine(Protocol):
         It takes over the slots, and returns the last node, or None if the tree could not take them.
         """
 
-    def back_up(self, node: Node) -> None:
-        """Starts to copy the node and its ancestors from the GPU to host memory."""
+    def back_up(self, node: Node, *, kv_only: bool = False) -> None:
+        """Starts to copy what host memory lacks of the node. Its path is locked until the copy has ended."""
+
+    def finish_back_ups(self) -> None:
+        """Waits for those copies."""
 
     def finish_copies(self) -> None:
         """Waits for the copies between the GPU and host memory."""
@@ -319,8 +368,10 @@ class Engine(Protocol):
     def evict(self, level: int, blocks: int) -> int:
         """Frees that many blocks of the GPU or of host memory, if it can. Returns how many it freed."""
 
-    def make_host_room(self, blocks: int, keep: Node) -> None:
-        """Evicts until that many blocks of host memory are free, or nothing more can go."""
+    def capacity_blocks(self, level: int) -> int:
+        """0 for host memory if there is none."""
+
+    def free_blocks(self, level: int) -> int: ...
 
     def used_tokens(self, level: int) -> int: ...
 
@@ -359,7 +410,7 @@ class Lookup(Protocol):
 
 
 class UsedPath(NamedTuple):
-    """A path from the root that lies in host memory, as a tier is offered it."""
+    """A path from the root, as a tier is offered it."""
 
     keys: Keys
     meta: Meta
@@ -369,7 +420,7 @@ class UsedPath(NamedTuple):
 
 
 class Written(NamedTuple):
-    """A tier's answer to an offer."""
+    """A write that a tier has begun."""
 
     transfer: Transfer | None = None
     blocks: int = 0  # how many the transfer may read
@@ -420,11 +471,14 @@ class Tier(Protocol):
     def probe(self, keys: Keys, scope: Scope) -> None:
         """Times a read that no request waits for, so that a tier judged slow is seen to recover."""
 
-    def write(self, path: UsedPath, pages: Callable[[int, int], Pages]) -> Written:
-        """Notes the use of a path, and writes the blocks that it admits and lacks."""
+    def admit(self, path: UsedPath) -> range:
+        """Notes the use of a path. Returns the blocks that it admits and may lack; it has those before."""
+
+    def write(self, path: UsedPath, start: int, pages: Pages) -> Written:
+        """Writes what it has admitted and lacks of the blocks from `start` on, which are in `pages`."""
 
     def write_point(self, path: UsedPath, mark: Mark | None, pages: Pages) -> Written:
-        """The same for the resume point at the path's end."""
+        """Notes the use of the resume point at the path's end, and writes it if it is admitted and absent."""
 
     def note_arrival(self, tenant: int, now_s: float) -> None:
         """A request of this tenant has arrived."""

@@ -103,6 +103,8 @@ def _report_tiers(manager: CacheManager) -> Result:
             }
             if index.has_points:
                 usage[name]["used_points"] = manager.engine.used_points(leaves.level)
+    if manager.copier is not None:
+        usage["gpu"]["eviction_waits_total"] = manager.copier.waits
     usage |= {name: {"state": "bypassed"} for name in ("nvme", "remote") if name in manager.capacities}
     for tier in manager.tiers:
         usage[tier.name] = tier.stats()

@@ -20,7 +20,9 @@ class Expiry:
     def enforce(self, now_s: float) -> None:
         """Ends holds and blocks whose time is up, and trims tenants to their quotas."""
         self._index.holds.expire(now_s)
-        self._delete(self._expired(now_s))
+        gpu, host = self._index.levels
+        if (due := self._expired(now_s)) or gpu.shares.excess() or host.shares.excess():
+            self._delete(due)
 
     def delete_selected(self, selector: Selector) -> None:
         self._delete([n for n in self._index.tree.root.children.values() if selector.matches(n.state.scope)])
@@ -72,9 +74,7 @@ class Expiry:
         index = self._index
         for top in tops:
             if top.state.scope != PENDING_DELETE:
-                for node in subtree(top):
-                    node.state.storable = False
-                    index.set_scope(node, PENDING_DELETE)
+                index.condemn(top)
         index.trimming = True
         for leaves in index.levels:
             if excess := leaves.shares.excess():

@@ -24,12 +24,14 @@ from radixkv.cache.base import (
     keys_of,
     path_to,
 )
+from radixkv.cache.copier import Copier
 from radixkv.cache.expiry import Expiry
 from radixkv.cache.memory import MemoryIndex
 from radixkv.cache.quarantine import Quarantine
 from radixkv.cache.ranks import RankGroup
 from radixkv.cache.restore import Restorer
 from radixkv.cache.tenants import TenantRules
+from radixkv.cache.waiting import Waiting
 from radixkv.cache.writeback import Writeback
 from radixkv.core import keys as block_keys
 from radixkv.core.commands import TokenPrefix
@@ -70,6 +72,8 @@ class CacheManager:
         self.capacities = capacities  # tokens, by configured tier
         self.prefill_cost = PrefillCost()
         self.now_s = 0.0  # the latest time that the HTTP process has sent, so it is the same on every rank
+        self.waiting = Waiting(index, engine)
+        self.copier = Copier(index, engine, self.waiting) if engine.capacity_blocks(HOST) else None
         self.tiers: Sequence[Tier] = ()
         self.transfers: Transfers | None = None
         self.unrecorded_purge: str | None = None  # why the latest purge may not outlast a restart
@@ -80,10 +84,14 @@ class CacheManager:
     def add_tiers(self, tiers: Sequence[Tier], host: HostMemory, restore: str, host_points: int = 0) -> None:
         index, ranks, clock = self.index, self.ranks, self._clock
         quarantine = Quarantine(host, ranks)
-        writeback = Writeback(tiers, index, host, quarantine, ranks, clock, host_points)
+        assert self.copier is not None
+        writeback = Writeback(
+            tiers, index, self.engine, host, self.copier, quarantine, ranks, clock, host_points
+        )
         prefill = self.prefill_cost if restore == "auto" else None
-        # Restores get the part of host memory that does not repeat the GPU's contents.
-        room_blocks = host.capacity_blocks - self.capacities["gpu"] // self.layout.block_tokens
+        # Restores leave room for the GPU's contents, or half of a smaller host memory.
+        gpu_blocks = self.capacities["gpu"] // self.layout.block_tokens
+        room_blocks = host.capacity_blocks - min(gpu_blocks, host.capacity_blocks // 2)
         restorer = Restorer(
             tiers, index, self.engine, host, writeback, quarantine, ranks, clock, prefill, room_blocks
         )
@@ -104,13 +112,38 @@ class CacheManager:
         state = request.radixkv
         self.now_s = max(self.now_s, state.meta.time_s)
         self._assign_root(request)
+        if state.meta.uncached:
+            return
         for leaves in self.index.levels:
             leaves.shares.asked(state.scope.tenant, self.now_s)
         for tier in self.tiers:
             tier.note_arrival(state.scope.tenant, self.now_s)
         self.advance(self.now_s)
-        if restore and self.transfers is not None:
+        if not restore:
+            return
+        self.waiting.add(request)
+        if self.transfers is not None:
             self.transfers.restorer.begin(request)
+        if self.copier is not None:
+            self.waiting.mark()  # a first match splits nodes, which must not happen while some are copied
+
+    def may_run(self, rid: str) -> bool:
+        """Whether a waiting request's prefix has arrived, and room for it can be had without waiting."""
+        if self.transfers is not None and not self.transfers.restorer.ready(rid):
+            return False
+        return self.copier is None or self.copier.may_run(rid)
+
+    def left_queue(self, rid: str) -> None:
+        """The request runs, or was aborted."""
+        self.waiting.remove(rid)
+        if self.transfers is not None:
+            self.transfers.restorer.end(rid)
+
+    def note_compressed(self, request: Request, node: Node | None) -> None:
+        """The request reads the KV on the GPU down to `node`. What came back from below was compressed."""
+        if self.layout.packed and node is not None:
+            tokens = sum(len(step.key) for step in path_to(node) if step.state.reloaded)
+            request.radixkv.compressed_tokens = max(request.radixkv.compressed_tokens, tokens)
 
     def prompt_ids(self, request: Request, matched: Node | None = None) -> Ids:
         """The ids of the prompt's blocks. The keys of the path to `matched` spare hashing them."""
@@ -123,6 +156,7 @@ class CacheManager:
         """The engine has the KV of the request's first `tokens`, and has put it in the tree down to
         `node`."""
         state, blocks = request.radixkv, self.layout.blocks_in(tokens)
+        self.waiting.remove(request.rid)
         if not blocks:
             return
         meta, finished = state.meta, request.finished()
@@ -131,15 +165,17 @@ class CacheManager:
         keys = keys_of(request, blocks)
         if finished and blocks > self.layout.blocks_in(len(request.origin_input_ids)):
             self.index.history.extend(state.visit, self._history_ids(request, keys[:, 0]))
-        self._label(node, keys, state, state.visit)
+        known_blocks = self._label(node, keys, state, state.visit)
         if self.index.has_points:
             self._note_ends(request, node, tokens)
         if meta.holds and request.rid == meta.first_request_id:
             self._begin_holds(state, keys)
-        if finished:
-            self.engine.back_up(node)  # host memory may have been full when the prompt was computed
-            if self.transfers is not None and not meta.memory_only:
-                self.transfers.writeback.offer(node, state.visit)
+        if self.copier is not None:
+            self.copier.computed(self._nodes_after(known_blocks, node))
+        if not finished:
+            self.note_compressed(request, node)
+        elif self.transfers is not None and not meta.memory_only:
+            self.transfers.writeback.offer(node, state.visit)
 
     def answered(self, first_request_id: str, now_s: float, signals: Signals) -> None:
         """The HTTP response is complete, and with it what is known about the conversation."""
@@ -170,14 +206,15 @@ class CacheManager:
 
     def poll(self) -> None:
         """Moves transfers along. It runs once in each scheduler step, and makes at most one exchange."""
-        if self.transfers is None:
-            return
-        for tier in self.tiers:
-            tier.poll()
-        self.transfers.quarantine.poll()
-        self.transfers.writeback.poll(self.now_s)
-        self.transfers.restorer.poll(self.now_s)
+        if self.transfers is not None:
+            for tier in self.tiers:
+                tier.poll()
+            self.transfers.quarantine.poll()
+            self.transfers.writeback.poll(self.now_s)
+            self.transfers.restorer.poll(self.now_s)
         self.ranks.exchange()
+        if self.copier is not None:
+            self.copier.poll()
 
     def settle(self, timeout_s: float) -> None:
         """Waits until the copies on their way down have arrived."""
@@ -230,12 +267,15 @@ class CacheManager:
     def before_reset(self) -> None:
         """The engine is about to empty its tree and its pools."""
         self.ranks.exchange()
+        if self.copier is not None:
+            self.copier.abandon()
         if self.transfers is not None:
             self.transfers.restorer.abandon()
             self.transfers.writeback.abandon()
 
     def after_reset(self, *, keep_tiers: bool) -> None:
         """The engine has emptied them: for a flush, or with `keep_tiers` because it goes to sleep."""
+        self.waiting.forget_matches()
         if self.transfers is not None:
             self.transfers.quarantine.reclaim()
         if keep_tiers:
@@ -333,15 +373,20 @@ class CacheManager:
             state.scope = Scope(tenant_id(state.meta.namespace), short_id(adapter))
             self.engine.assign_root(request)
 
-    def _label(self, last: Node, keys: Keys, state: RequestState, visit: Visit) -> None:
-        """Gives each node on a locked path its keys and its mark, splitting a node that spans two marks."""
+    def _label(self, last: Node, keys: Keys, state: RequestState, visit: Visit) -> int:
+        """Gives each node on a locked path its keys and its mark, splitting a node that spans two marks.
+
+        Returns how many of the path's blocks had their keys before.
+        """
         index, size = self.index, self.layout.block_tokens
         spans = iter(visit.spans)
-        start, (span_end, mark) = 0, next(spans, (0, None))
+        known, start, (span_end, mark) = 0, 0, next(spans, (0, None))
         for node in path_to(last):
             end = start + len(node.key) // size
             if not len(node.state.keys):
                 node.state.keys = keys[start:end].copy()
+            elif known == start:
+                known = end
             index.note_use(node, state.scope, not state.meta.memory_only, self.now_s)
             while span_end < end:
                 if span_end > start:
@@ -349,6 +394,16 @@ class CacheManager:
                     start = span_end
                 span_end, mark = next(spans, (len(keys), mark))
             node.state.mark, start = mark, end
+        return known
+
+    def _nodes_after(self, blocks: int, last: Node) -> list[Node]:
+        """The nodes past the first `blocks` of the path to `last`, or else `last` if it has gained a window
+        or a state."""
+        path = path_to(last)
+        for position, node in enumerate(path):
+            if (blocks := blocks - len(node.state.keys)) < 0:
+                return path[position:]
+        return [last] if path and self.index.tree.lacks_point_copy(last) else []
 
     def _note_ends(self, request: Request, last: Node, tokens: int) -> None:
         """Notes where the prompt forks and ends and where the answer ends, and forgets the ends that this

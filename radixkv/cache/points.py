@@ -8,7 +8,7 @@ from radixkv.policy.ages import age_bin
 
 # A point that serves no fork, hold or request's end pays only if a new fork happens to fall just below it.
 _SPARE_WORTH = 0.02
-_HELD = float("inf")
+_WANTED, _HELD = 1e300, float("inf")
 
 
 def next_to_take(request: Request, done_blocks: int) -> int | None:
@@ -33,8 +33,10 @@ def is_shared(index: MemoryIndex, node: Node, level: int) -> bool:
 
 
 def _is_landmark(index: MemoryIndex, node: Node, level: int) -> bool:
-    """Whether requests are expected to resume at the node's end: a fork, a hold, or a request's end."""
-    return not node.children or node.state.ends_request or is_shared(index, node, level)
+    """Whether requests are expected to resume at the node's end: a fork, a hold, a request's end, or where a
+    waiting request's match ends."""
+    ends = not node.children or node.state.ends_request
+    return ends or node in index.resumed or is_shared(index, node, level)
 
 
 class PointRanking:
@@ -49,9 +51,9 @@ class PointRanking:
         self._index, self._window_tokens, self._owns = index, window_tokens, owns
 
     def cheapest(self, nodes: Iterable[Node], level: int) -> tuple[Node | None, list[Node]]:
-        """Of nodes given oldest first: the one to evict from `level`, and those that a hold needs."""
+        """Of nodes given oldest first: the one to evict from `level`, and those that should stay."""
         worth = {node: self._worth(node, level) for node in nodes}
-        passed = [node for node, value in worth.items() if value == _HELD]
+        passed = [node for node, value in worth.items() if value >= _WANTED]
         for node in sorted(worth, key=worth.__getitem__):
             served = self._served(node, level)
             if served is None or not self._index.must_write_first(served, level):
@@ -64,6 +66,8 @@ class PointRanking:
         served = self._served(node, level)
         if served is not None and self._index.held(served, level)[0]:
             return _HELD
+        if served in self._index.resumed:
+            return _WANTED
         history, mark = self._index.history, (served or node).state.mark
         chance = history.table.scores.item(mark.row, age_bin(history.now_s - mark.time_s)) if mark else 0.0
         # Every state has one size, and so has every whole window.

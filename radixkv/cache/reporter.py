@@ -87,10 +87,11 @@ class Reporter:
         else:
             prompt_blocks = self._manager.layout.blocks_in(len(request.origin_input_ids))
             tail = request.radixkv.keys[prompt_blocks:, 0].tobytes()
+        compressed = request.radixkv.compressed_tokens if self._manager else 0
         ends_in_prefill = self._batches and request.rid in self._batches[0].first_tokens
         post = self._sink.buffer if ends_in_prefill else self._sink.send
         self._buffer_changes()
-        post(messages.Released(request.rid, finish_reason, len(request.output_ids), tail))
+        post(messages.Released(request.rid, finish_reason, len(request.output_ids), tail, compressed))
 
     def flushed(self, stores_kept: bool) -> None:
         if self._sink is not None:
@@ -125,6 +126,9 @@ class Reporter:
 
     def _admit(self, batch: Sequence[Admission]) -> list[str]:
         """Reports the requests that are in their first batch, and returns their ids."""
+        if self._manager is not None:
+            for entry in batch:
+                self._manager.note_compressed(entry.request, entry.node)
         new = [entry for entry in batch if self._sink is not None and entry.request not in self._reported]
         for entry in new:
             assert self._sink is not None

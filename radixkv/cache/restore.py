@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from radixkv.cache.base import (
+    HOST,
     PENDING_DELETE,
     Clock,
     Engine,
@@ -208,8 +209,7 @@ class Restorer:
             return
         request, anchor = waiter.request, match.node
         state = request.radixkv
-        gone = self._index.tree.find(anchor.id) is None or anchor.state.scope == PENDING_DELETE
-        if gone or state.root_key != root_key:  # while the ranks voted
+        if self._is_gone(anchor) or state.root_key != root_key:  # while the ranks voted
             self._plan(waiter)
             return
         keys, blocks = keys_of(request, choice.depth), max(choice.depth - match.kv, 0)
@@ -220,13 +220,11 @@ class Restorer:
         if not waiter.locks and not self._has_room(blocks):
             waiter.phase, waiter.needed_blocks = _Phase.DEFERRED, blocks
             return
-        fitting = 0
-        # A host copy can only hang below another, and a full pool may have left this one out.
-        if may_hang := anchor.backuped or anchor.parent is None:
-            if self._host.free_blocks < blocks:
-                self._engine.make_host_room(blocks, keep=anchor)
-            fitting = min(blocks, self._host.free_blocks)
-        if fitting < blocks or not may_hang:
+        if self._host.free_blocks < blocks:
+            unlock = self._index.tree.lock_host(anchor)
+            self._engine.evict(HOST, blocks - self._host.free_blocks)
+            unlock()
+        if (fitting := min(blocks, self._host.free_blocks)) < blocks:
             if waiter.may_wait and self._writeback.frees_room_soon:
                 waiter.phase, waiter.may_wait = _Phase.BEHIND_WRITES, False
                 waiter.gives_up_s = self._clock.monotonic() + min(choice.timeout_s, choice.tier.timeout_s)
@@ -317,7 +315,7 @@ class Restorer:
             max(t.elapsed_s for t in read.transfers) if done else self._clock.monotonic() - read.started_s
         )
         reason = self._judge(read, blocks + pieces, done, waited_s)
-        if read.invalidated or match.node.state.scope == PENDING_DELETE:
+        if read.invalidated or self._is_gone(match.node):
             blocks, reason = 0, "evicted"
         if reason:
             self._quarantine.add(read.transfers, self._host.cut(read.slots, blocks) | read.point_slots)
@@ -390,6 +388,10 @@ class Restorer:
 
     def _is(self, waiter: _Waiter, phase: _Phase) -> bool:
         return waiter.phase is phase and self._waiters.get(waiter.request.rid) is waiter
+
+    def _is_gone(self, anchor: Node) -> bool:
+        """No lock keeps an anchor that is only on the GPU."""
+        return self._index.tree.find(anchor.id) is None or anchor.state.scope == PENDING_DELETE
 
     def _has_room(self, blocks: int) -> bool:
         return not self._held_blocks or self._held_blocks + blocks <= self._room_blocks

@@ -48,7 +48,9 @@ class Rig:
         eviction: str = "lru-frequency",
         rules: TenantRules = NONE,
         kv_pool: object = None,
+        has_host: bool = False,
     ) -> None:
+        """With `has_host`, the `kv_pool` gets the host pool that SGLang's settings ask for."""
         self.allocator = PagedTokenToKVPoolAllocator(
             pool_blocks * BLOCK_TOKENS, BLOCK_TOKENS, torch.float16, "cpu", kv_pool, False
         )
@@ -67,8 +69,10 @@ class Rig:
             index = MemoryIndex(layout, History(eviction, pool_blocks), rules, pool_blocks)
             use_index(params, index)
             self.cache = TieredCache(params)
+            if has_host:
+                self.cache.init_hicache(get_context().server_args, params)
             self.scheduler = SimpleNamespace(
-                waiting_queue=[], running_batch=None, last_batch=None, chunked_req=None
+                waiting_queue=[], running_batch=SimpleNamespace(reqs=[]), last_batch=None, chunked_req=None
             )
             ranks, capacities = RankGroup(), {"gpu": pool_blocks * BLOCK_TOKENS}
             engine = SglangEngine(self.scheduler, self.cache, ranks)
@@ -94,6 +98,8 @@ class Rig:
             self.cache.arrive(req)
         req.init_next_round_input(self.cache)
         req.lock = self.cache.lock(req.last_node)
+        if self._ours:
+            self.manager.left_queue(req.rid)
         return req.prefix_len
 
     def evict(self, req: Any) -> None:

@@ -63,7 +63,7 @@ class Holds:
                 self.lowest.hold(hold.block_id)
 
     def expire(self, now_s: float) -> None:
-        while self._by_end and self._by_end[0].until_s <= now_s:
+        while self._by_name and self._by_end[0].until_s <= now_s:
             self.release(self._by_end[0].name)
 
     def deepest(self, ids: Ids, level: int) -> tuple[int, float]:

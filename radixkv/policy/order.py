@@ -80,7 +80,8 @@ class Policy:
         self, handle: Hashable, mark: Mark | None, *, partition: Hashable = None, leased_until_s: float = 0.0
     ) -> None:
         """Queues a leaf, or re-marks it. A leased leaf goes only when no other is left."""
-        self.discard(handle)
+        if handle in self._entries or handle in self._leased:
+            self.discard(handle)
         mark = mark or self._stray
         self._tie -= 1
         entry = _Entry(mark.time_s, self._tie, handle, mark, partition)
@@ -111,7 +112,8 @@ class Policy:
 
     def pop_among(self, partitions: Iterable[Hashable]) -> Any:
         """As pop(), but takes no leased leaf."""
-        self.end_leases(self._history.now_s)
+        if self._leased:
+            self.end_leases(self._history.now_s)
         victim = self._choose(partitions)
         if victim is None:
             return None

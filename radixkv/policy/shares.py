@@ -41,7 +41,11 @@ class Shares:
 
     def excess(self) -> int:
         """How much is held above quotas."""
-        return int(sum(max(self.used[partition] - quota, 0) for partition, quota in self._quotas))
+        excess = 0.0
+        for partition, quota in self._quotas:
+            if (used := self.used.get(partition, 0)) > quota:
+                excess += used - quota
+        return int(excess)
 
     def room(self, partition: int, capacity: int) -> int:
         """The most that a partition could hold now, leaving the others what they use of their reserves."""
@@ -50,15 +54,27 @@ class Shares:
 
     def pop(self, policy: Policy, short: int) -> Any:
         """The next leaf to go from a tier that lacks `short` of room; None when none need or can go."""
-        over = [partition for partition, quota in self._quotas if self.used[partition] > quota]
+        leaf = self.pop_spare(policy, short)
+        # A running request comes before any reserve or lease.
+        return policy.pop() if leaf is None and short > 0 else leaf
+
+    def pop_spare(self, policy: Policy, short: int, asker: int | None = None) -> Any:
+        """As `pop`, but takes no leased leaf, and nothing from a reserve other than the asker's own."""
+        over = [partition for partition, quota in self._quotas if self.used.get(partition, 0) > quota]
         if over and (leaf := policy.pop_among(over)) is not None:
             return leaf
         if short <= 0:
             return None
+        if len(self.used) < 2:
+            return policy.pop_among(self.used)
         for partitions in self._payers():
             if (leaf := policy.pop_among(partitions)) is not None:
                 return leaf
-        return policy.pop()  # a running request comes before any reserve or lease
+        return None if asker is None else policy.pop_among([asker])
+
+    def is_spare(self, partition: int) -> bool:
+        """Whether the partition holds more than its reserve."""
+        return self.used[partition] > self._limits.get(partition, _UNLIMITED).reserved
 
     def due(self, partition: int, short: int) -> int:
         """How much to cut from a leaf of `partition` that pop() has chosen."""
@@ -68,8 +84,6 @@ class Shares:
         return min(short, used - own.reserved) if used > own.reserved else short
 
     def _payers(self) -> Iterator[list[int]]:
-        if len(self.used) < 2:
-            return
         spare = {p: used - self._limits.get(p, _UNLIMITED).reserved for p, used in self.used.items()}
         holders = [p for p in spare if spare[p] > 0]
         idle = [p for p in holders if self._asked_s.get(p, -math.inf) < self._now_s - _IDLE_S]

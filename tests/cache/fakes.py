@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from radixkv.cache import tenants
-from radixkv.cache.base import HOST, Match, NodeState, RestoreCounts, Written, keys_of, path_to
+from radixkv.cache.base import HOST, Found, Match, NodeState, RestoreCounts, Written, keys_of, path_to
 from radixkv.cache.manager import CacheManager
 from radixkv.cache.memory import MemoryIndex
 from radixkv.cache.ranks import RankGroup
@@ -51,6 +51,7 @@ class FakeNode:
 class FakeRequest:
     extra_key = cache_salt = lora_id = None
     skip_radix_cache_insert = False
+    output_ids = array("q")
     cached_tokens = cached_tokens_device = cached_tokens_host = cached_tokens_storage = 0
 
     def __init__(self, rid, tokens):
@@ -78,7 +79,7 @@ class FakeEngine:
     def nodes(self):
         return list(self._nodes.values())[1:]
 
-    def lock_host(self, node):
+    def lock_host(self, node, point=True):
         node.locks += 1
         return lambda: setattr(node, "locks", node.locks - 1)
 
@@ -87,6 +88,9 @@ class FakeEngine:
 
     def point_level(self, node):
         return None if node.point is None else HOST
+
+    def lacks_point_copy(self, node):
+        return False
 
     def point_bytes(self, node):
         return 0, 0
@@ -166,7 +170,32 @@ class FakeEngine:
     def _nothing(self, *args, **kwargs):
         return None
 
-    adapter_digest = assign_root = back_up = finish_copies = make_host_room = _nothing
+    adapter_digest = assign_root = finish_back_ups = finish_copies = _nothing
+
+
+class WithoutGpu:
+    """The fake engine, with those members that an engine names as its tree or its host memory do."""
+
+    evictable_blocks = 0
+
+    def __init__(self, engine):
+        self._engine = engine
+
+    def __getattr__(self, name):
+        return getattr(self._engine, name)
+
+    def capacity_blocks(self, level):
+        return self._engine.capacity_blocks * (level == HOST)
+
+    def free_blocks(self, level):
+        return self._engine.free_blocks * (level == HOST)
+
+    def find(self, request):
+        node = self._engine.match(request).node
+        return Found(node, node)
+
+    def first_waiting(self):
+        return None
 
 
 @dataclass
@@ -213,8 +242,12 @@ class FakeTier:
     def probe(self, keys, scope):
         self.probes += 1
 
-    def write(self, path, pages):
-        new = set(path.keys[:, 0]) - self.ids
+    def admit(self, path):
+        ids = path.keys[:, 0]
+        return range(next((at for at, block in enumerate(ids) if block not in self.ids), len(ids)), len(ids))
+
+    def write(self, path, start, pages):
+        new = set(path.keys[start:, 0]) - self.ids
         self.ids |= new
         return self._written(len(new))
 
@@ -246,7 +279,7 @@ class Rank:
         index = MemoryIndex(layout, History("lru", 1000), tenants.NONE, 0)
         index.tree = self.engine
         self.manager = CacheManager(
-            index, self.engine, ranks or RankGroup(), self.clock, b"", bytes(16), {"gpu": 0}
+            index, WithoutGpu(self.engine), ranks or RankGroup(), self.clock, b"", bytes(16), {"gpu": 0}
         )
         self.manager.add_tiers(self.tiers, self.engine, restore, host_points=8)
         self.restorer, self.writeback, self.quarantine = self.manager.transfers

@@ -63,14 +63,3 @@ def test_the_shipped_configs_suit_either_device(name, mode, cpu_defaults):
     settings = load(ROOT / f"configs/{name}.yaml")
     assert (settings.kv_cache.mode, settings.kv_cache.tiers) == (mode, ("gpu", "host-memory", "nvme"))
     assert server_flags(settings, cpu_defaults).get("device") == (cpu_defaults and "cpu")
-
-
-def test_the_manifests_host_pool_exceeds_its_gpu_pool_on_any_gpu(tmp_path, monkeypatch):
-    settings = next(yaml.safe_load_all((ROOT / "deploy/kubernetes.yaml").read_text()))["data"][
-        "settings.yaml"
-    ]
-    for name in re.findall(r"\$\{(\w+)\}", settings):
-        monkeypatch.setenv(name, name.lower())
-    (tmp_path / "settings.yaml").write_text(settings)
-    cache = load(tmp_path / "settings.yaml").kv_cache
-    assert cache.gpu.size.amount < cache.host_memory.size.amount

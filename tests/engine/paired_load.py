@@ -37,9 +37,8 @@ def main():
         host_memory_budget_scope(1 << 30),
     ):
         pool = MHATokenToKVPool(1024, 16, torch.float16, 2, 8, 2, "cpu", False)
-        rig, prompt = Rig("radixkv", 64, kv_pool=pool), array("q", range(257))
+        rig, prompt = Rig("radixkv", 64, kv_pool=pool, has_host=True), array("q", range(257))
         cache = rig.cache
-        cache.init_hicache(get_context().server_args, rig.params)
         pool.k_buffer[0].fill_(1)
         rig.serve(prompt)
         rig.manager.settle(1)

@@ -89,8 +89,8 @@ def test_groups_divide_every_size_but_a_gpu_pool_in_tokens(launch, groups):
     assert launch.flags["max-total-tokens"] == 1024
     launch("gpu: {size: 1MiB}", rest=rest)
     assert launch.flags["max-total-tokens"] == 512
-    line = refusal(launch("gpu: {size: 1024 tokens}, host-memory: {size: 2000 tokens}", rest=rest))
-    assert "must exceed the GPU pool's 2,048 tokens in all 2 groups" in line
+    line = refusal(launch("gpu: {size: 1024 tokens}, host-memory: {size: 24 tokens}", rest=rest))
+    assert "less than one block of 16 tokens for each of 2 groups" in line
 
 
 def test_nodes_must_agree_on_the_cache_but_not_on_their_addresses(tmp_path, monkeypatch):

@@ -1,6 +1,6 @@
 """One rank's NVMe tier: the store, the order in which its blocks go, and its write budget."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from radixkv.core.commands import Result
 from radixkv.core.keys import Keys
 from radixkv.core.scope import Scope, Selector
 from radixkv.policy import BlockTree, Ids, Mark, Shares, Visit, WriteBudget
-from radixkv.store import NvmeStore, Pages, Transfer
+from radixkv.store import Meta, NvmeStore, Pages, Transfer
 
 _RETRY_SCRUB_S = 1.0
 
@@ -104,7 +104,7 @@ class DiskTier(MeasuredTier):
             return "corrupt"
         return "evicted" if error == "missing" else "bypassed"
 
-    def write(self, path: UsedPath, pages: Callable[[int, int], Pages]) -> Written:
+    def admit(self, path: UsedPath) -> range:
         """The budget is not asked about held blocks, nor at shutdown."""
         keys, meta, visit, held_blocks, now_s = path
         tenant, order = Scope.unpacked(meta.namespace).tenant, self._order
@@ -119,11 +119,20 @@ class DiskTier(MeasuredTier):
                     self._budget.charge(end - admitted)
                     admitted = end
                 stop = admitted
-        if not stop:
-            return Written()
-        if self._evict(order.insert(ids[:stop], visit, tenant)):
+        if stop and self._evict(order.insert(ids[:stop], visit, tenant)):
             stop = order.match(ids[:stop])
-        return self._put(keys[:stop], path, 0, pages)
+        if stop and meta.expires_s:
+            self.store.renew(ids[:stop], meta.expires_s)
+        start = self.store.match(keys[:stop])
+        return range(start, stop if self.store.writable else start)
+
+    def write(self, path: UsedPath, start: int, pages: Pages) -> Written:
+        stop = self._order.match(path.keys[:, 0])
+        if stop <= start:
+            return Written(depth=stop)
+        parent = int(path.keys[start - 1, 0]) if start else 0
+        written = self._put(path.keys[start:stop], path.meta._replace(parent=parent), pages)
+        return written._replace(depth=stop)
 
     def write_point(self, path: UsedPath, mark: Mark | None, pages: Pages) -> Written:
         """A point is written if its KV was admitted. The budget pays for it out of later admissions."""
@@ -138,7 +147,9 @@ class DiskTier(MeasuredTier):
         self._evict(order.attach(int(ids[-1]), pieces, mark, tenant))
         if order.match(pieces) < len(pieces):
             return Written()
-        written = self._put(keys, path, int(ids[-1]), lambda start, stop: pages.take(slice(start, stop)))
+        if path.meta.expires_s:
+            self.store.renew(pieces, path.meta.expires_s)
+        written = self._put(keys, path.meta._replace(parent=int(ids[-1])), pages)
         if path.visit is not None and path.held_blocks < len(ids):
             self._budget.charge(written.blocks)
         return written
@@ -236,18 +247,16 @@ class DiskTier(MeasuredTier):
         """Whether a block that cannot be read now may well be there."""
         return not self.store.available or bool(self.store.stats()["hung_now"])
 
-    def _put(self, keys: Keys, path: UsedPath, parent: int, pages: Callable[[int, int], Pages]) -> Written:
-        """Renews a chain that hangs from `parent`, and writes what the store lacks of it."""
-        ids, stop = np.ascontiguousarray(keys[:, 0]), len(keys)
-        if path.meta.expires_s:
-            self.store.renew(ids, path.meta.expires_s)
-        start = self.store.match(keys)
+    def _put(self, keys: Keys, meta: Meta, pages: Pages) -> Written:
+        """Writes what the store lacks of a chain, whose blocks are the first of `pages`."""
+        start, stop = self.store.match(keys), len(keys)
         if start == stop or not self.store.writable:
-            return Written(depth=stop)
+            return Written()
         for notify in self.on_write:
-            notify(ids[start:])
-        meta = path.meta._replace(parent=int(ids[start - 1]) if start else parent)
-        return Written(self.store.put(keys[start:], pages(start, stop), meta), stop - start, stop)
+            notify(np.ascontiguousarray(keys[start:, 0]))
+        if start:
+            meta = meta._replace(parent=int(keys[start - 1, 0]))
+        return Written(self.store.put(keys[start:], pages.take(slice(start, stop)), meta), stop - start)
 
     def _evict(self, ids: Ids) -> bool:
         if len(ids):

@@ -1,6 +1,6 @@
 """One rank's view of the tier that a stage shares. Its server evicts; we only look up, read and write."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -89,11 +89,16 @@ class RemoteTier(MeasuredTier):
     def on_short_read(self, unread: Keys, error: str | None) -> str:
         return {"corrupt": "corrupt", "missing": "evicted"}.get(error or "", "deadline")
 
-    def write(self, path: UsedPath, pages: Callable[[int, int], Pages]) -> Written:
+    def admit(self, path: UsedPath) -> range:
+        """Only the server knows what it lacks."""
+        return range(len(path.keys) if self._store.available else 0)
+
+    def write(self, path: UsedPath, start: int, pages: Pages) -> Written:
+        """The blocks before `start` are renewed."""
         if not self._store.available:
             return Written()
         blocks = len(path.keys)
-        return Written(self._store.put(path.keys, pages(0, blocks), path.meta), blocks, blocks)
+        return Written(self._store.put(path.keys, pages, path.meta, start), blocks - start, blocks)
 
     def write_point(self, path: UsedPath, mark: Mark | None, pages: Pages) -> Written:
         if not self._store.available:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from sglang.srt.mem_cache.unified_cache.components.base import TreeComponent
+from sglang.srt.mem_cache.unified_cache.components.base import EvictLayer, TreeComponent
 from sglang.srt.mem_cache.unified_cache.components.mamba import MambaComponent
 from sglang.srt.mem_cache.unified_cache.components.swa import SWAComponent
 from typing_extensions import override
@@ -106,6 +106,12 @@ class PointComponent(TreeComponent):
         self, wanted: int, tracker: dict[int, int], *args: object, **kwargs: object
     ) -> None:
         kind = self.component_type
+        for node in self._excess_duplicates():
+            if tracker[kind] >= wanted:
+                break
+            self.tree_core._evict_component_and_detach_lru(
+                node, self, *args, target=EvictLayer.HOST, tracker=tracker, **kwargs
+            )
         while (freed := tracker[kind]) < wanted and self._choose(HOST) is not None:
             super().drive_host_eviction(freed + 1, tracker, *args, **kwargs)
             if tracker[kind] == freed:
@@ -125,6 +131,23 @@ class PointComponent(TreeComponent):
 
     def _data(self, node: TreeNode) -> Any:
         return node.component_data[self.component_type]
+
+    def _excess_duplicates(self) -> Iterator[Node]:
+        """The newest owners of a part on both levels, for as long as such parts fill over half the pool."""
+        most_units = self.host_pool.size // 2 if self.host_pool else 0
+        if self.used_units(GPU) <= most_units:
+            return
+        on_gpu = self.tree_core.lru_lists[self.component_type].cache.values()
+        copies = {node: len(at) for node in on_gpu if (at := self._data(node).host_value) is not None}
+        units = sum(copies.values())
+        for node in reversed(copies):
+            if (
+                units > most_units
+                and not self._data(node).host_lock_ref
+                and node.write_through_pending_id is None
+            ):
+                units -= copies[node]
+                yield node
 
     def _choose(self, level: int) -> Node | None:
         """Moves the cheapest of the oldest owners to the old end of the list, where SGLang looks first."""

@@ -145,6 +145,7 @@ class Assembly:
         capacities = sizes.planned_tokens(settings, self.gpu, self._host_tokens)
         capacities = {tier: tokens for tier, tokens in capacities.items() if host or tier not in _STORES}
         nonce = self.place.world.all_gather(secrets.token_bytes(16))[0]
+        cache.ranks_keep_step = not self.place.out_of_step
         engine = SglangEngine(scheduler, cache, ranks)
         manager = cache.manager = CacheManager(
             index, engine, ranks, time, self._identity(scheduler), nonce, capacities

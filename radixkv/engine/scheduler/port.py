@@ -8,9 +8,10 @@ import torch
 import xxhash
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams, MatchPrefixParams
 from sglang.srt.mem_cache.radix_cache import RadixKey
+from sglang.srt.mem_cache.unified_cache.cache_action import BackupKV
 from sglang.srt.mem_cache.utils import get_storage_hash_str
 
-from radixkv.cache.base import GPU, Match, Node, Request, Slots, path_to
+from radixkv.cache.base import GPU, Found, Match, Node, Request, Slots, path_to
 from radixkv.cache.ranks import RankGroup
 from radixkv.core.commands import Result, TokenPrefix
 from radixkv.core.keys import digest
@@ -40,6 +41,11 @@ class SglangEngine:
         self._scheduler, self._cache, self._tree = scheduler, cache, cache.tree_core
         self._size: int = cache.page_size
         self._adapters = Adapters(scheduler, ranks)
+        allocator = cache.token_to_kv_pool_allocator
+        host_pool = None if cache.cache_controller is None else cache.full_kv_pool_host
+        self._pools = getattr(allocator, "full_attn_allocator", allocator), host_pool  # by level
+        if host_pool is not None:
+            scheduler.enable_hicache_storage = True  # it then asks the cache whether a request may run
 
     @property
     def is_idle(self) -> bool:
@@ -48,6 +54,16 @@ class SglangEngine:
     @property
     def request_count(self) -> int:
         return len(self._scheduler.waiting_queue) + len(self._scheduler.running_batch.reqs)
+
+    @property
+    def evictable_blocks(self) -> int:
+        return self._tree.full_evictable_size() // self._size
+
+    def first_waiting(self) -> str | None:
+        return next((req.rid for req in self._scheduler.waiting_queue), None)
+
+    def retry_admission(self) -> None:
+        self._scheduler.running_batch.batch_is_full = False
 
     def waiting_requests(self) -> list[Request]:
         return [req for req in self._scheduler.waiting_queue if hasattr(req, "radixkv")]
@@ -91,6 +107,10 @@ class SglangEngine:
         kv = sum(len(step.key) for step in path) // self._size
         return Match(resumed_blocks(self._tree, request), kv, limit, path[-1] if path else self._tree.root)
 
+    def find(self, request: Request) -> Found:
+        tokens = (request.origin_input_ids + request.output_ids)[:-1]
+        return self._find(tokens, request.extra_key, request.cache_salt)
+
     def match_prefix(self, prefix: TokenPrefix, root_key: bytes) -> list[Node]:
         extra_key = _extra_key(prefix.extra_key, root_key, prefix.lora_id)
         return self._kv_path(array("q", prefix.input_ids), extra_key, prefix.cache_salt)
@@ -112,20 +132,29 @@ class SglangEngine:
             self._cache.full_kv_pool_host.free(
                 indices[: None if result.host_insert_dropped else result.prefix_len]
             )
-            return None if result.host_insert_dropped else tree.node_by_id(result.inserted_host_node)
+            if result.host_insert_dropped:
+                return None
+            # SGLang names the last node only if that has a copy in host memory.
+            node, done = anchor, 0
+            while done < len(key):
+                node = node.children[key.child_key_at(done, self._size)]
+                done += len(node.key)
+            return node
 
         return insert
 
-    def back_up(self, node: Node) -> None:
-        if self._cache.cache_controller is not None and node.parent is not None and not node.backuped:
-            self._cache._apply_cache_actions([self._tree._build_backup_kv_action(node)])
+    def back_up(self, node: Node, *, kv_only: bool = False) -> None:
+        self._tree.copies_kv_only = kv_only
+        self._cache._execute_and_commit_kv_backup(BackupKV([node.id]))
+        self._tree.copies_kv_only = False
+
+    def finish_back_ups(self) -> None:
+        self._cache.writing_check(write_back=True)
 
     def finish_copies(self) -> None:
-        cache = self._cache
-        if cache.cache_controller is not None:
-            cache.flush_pending_backups()
-            cache.writing_check(write_back=True)
-            cache.loading_check(finish_count=len(cache.cache_controller.ack_load_queue))
+        if (controller := self._cache.cache_controller) is not None:
+            self.finish_back_ups()
+            self._cache.loading_check(finish_count=len(controller.ack_load_queue))
 
     def evict(self, level: int, blocks: int) -> int:
         tokens = blocks * self._size
@@ -133,24 +162,14 @@ class SglangEngine:
             return self._cache.evict(EvictParams(num_tokens=tokens)).num_tokens_evicted // self._size
         return self._cache.evict_host(tokens) // self._size
 
-    def make_host_room(self, blocks: int, keep: Node) -> None:
-        cache, pool, tokens = self._cache, self._cache.full_kv_pool_host, blocks * self._size
-        unlock = self._tree.lock_host(keep)
-        cache.evict_host(tokens - pool.available_size())
-        # What is left repeats the GPU's contents. The restore is bound for the GPU and needs room there
-        # too, so that eviction is only brought forward.
-        lock = cache.lock(next((n for n in reversed(path_to(keep)) if not n.evicted), self._tree.root).id)
-        while (short := tokens - pool.available_size()) > 0 and self.evict(GPU, short // self._size):
-            cache.evict_host(short)
-        cache.unlock(lock)
-        unlock()
+    def capacity_blocks(self, level: int) -> int:
+        return 0 if (pool := self._pools[level]) is None else pool.size // self._size
+
+    def free_blocks(self, level: int) -> int:
+        return 0 if (pool := self._pools[level]) is None else pool.available_size() // self._size
 
     def used_tokens(self, level: int) -> int:
-        cache = self._cache
-        if level != GPU:
-            return 0 if cache.cache_controller is None else _used(cache.full_kv_pool_host)
-        allocator = cache.token_to_kv_pool_allocator
-        return _used(getattr(allocator, "full_attn_allocator", allocator))
+        return 0 if (pool := self._pools[level]) is None else _used(pool)
 
     def used_points(self, level: int) -> int:
         return min(
@@ -195,9 +214,11 @@ class SglangEngine:
         return sums
 
     def _kv_path(self, tokens: array, extra_key: str | None, salt: str | None) -> list[Node]:
+        return path_to(self._find(tokens, extra_key, salt).kv)
+
+    def _find(self, tokens: array, extra_key: str | None, salt: str | None) -> Found:
         key = RadixKey(tokens, extra_key, cache_salt=salt)
-        last = self._cache.match_prefix(MatchPrefixParams(key=key)).last_visited_node_id
-        return [] if last is None else path_to(self._tree.node_by_id(last))
+        return self._cache.found(self._cache.match_prefix(MatchPrefixParams(key=key)))
 
 
 def _data(node: TreeNode) -> Any:

@@ -1,9 +1,9 @@
 """SGLang's radix tree as a `cache.base.Tree`, with the manager's index choosing what is evicted."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
+from sglang.srt.mem_cache.base_prefix_cache import IncLockRefResult
 from sglang.srt.mem_cache.unified_cache.components import ComponentType
 from sglang.srt.mem_cache.unified_cache.components.full import FullComponent
 from sglang.srt.mem_cache.unified_cache.unified_tree_core import UnifiedTreeCore
@@ -22,6 +22,7 @@ class PolicyTree(UnifiedTreeCore):
         self.index = index
         index.tree = self
         self.gpu_shortfall = 0  # the tokens that the running eviction was asked for
+        self.copies_kv_only = False  # a copy to host memory leaves out windows and states
         self.extras = [component for kind, component in components.items() if kind != FULL]
         self.point_parts = [
             part for part in self.extras if isinstance(part, PointComponent) and part.is_needed
@@ -46,18 +47,42 @@ class PolicyTree(UnifiedTreeCore):
             self.components_by_type[FULL].cache._apply_cache_actions([action])
         return head
 
-    def detach(self, node: TreeNode) -> None:
-        siblings = node.parent.children
-        del siblings[node.key.child_key(self.page_size)]
+    def detach(self, node: TreeNode, *, to_root: bool = False) -> None:
+        del node.parent.children[node.key.child_key(self.page_size)]
+        if to_root:
+            node.parent = self.root_node
         node.key = node.key[:]
         node.key.extra_key = f"detached {node.id}"
-        siblings[node.key.child_key(self.page_size)] = node
+        node.parent.children[node.key.child_key(self.page_size)] = node
 
     def in_use(self, node: TreeNode) -> bool:
         return bool(node.component_data[FULL].lock_ref)
 
-    def lock_host(self, node: Node) -> Callable[[], None]:
-        return partial(self.dec_host_lock_ref, node.id, self.inc_host_lock_ref(node.id).to_dec_params())
+    def lock_host(self, node: Node, *, point: bool = True) -> Callable[[], None]:
+        """A node without a copy is never locked, so that the GPU can always give it up."""
+        if not node.backuped:
+            return lambda: None
+        parts = [self.components_by_type[FULL]]
+        if point and all(owner.backuped for part in self.point_parts for owner in part.owners(node)):
+            parts += self.point_parts
+        result = IncLockRefResult(node_id=node.id)
+        for part in parts:
+            result = part.acquire_component_lock(node=node, result=result, lock_host=True)
+        receipt = result.to_dec_params()
+
+        def unlock() -> None:
+            for part in reversed(parts):
+                part.release_component_lock(node=node, params=receipt, lock_host=True)
+
+        return unlock
+
+    def can_drop_copy(self, node: TreeNode) -> bool:
+        if any(data.host_lock_ref for data in node.component_data):
+            return False
+        return bool(self._can_reclaim_full_host_duplicate(node))
+
+    def lacks_point_copy(self, node: Node) -> bool:
+        return bool(self.extras) and self._needs_incremental_component_backup(node)
 
     def point_level(self, node: Node) -> int | None:
         levels = [part.level(node) for part in self.point_parts]
@@ -79,6 +104,28 @@ class PolicyTree(UnifiedTreeCore):
     def commit_backup(self, node_id: int, *args: object, **kwargs: object) -> None:
         super().commit_backup(node_id, *args, **kwargs)
         self.index.account(self.node_by_id(node_id))
+
+    @override
+    def commit_load_back(self, node_id: int, indices: object, kv: Any, extras: Any) -> object:
+        actions = super().commit_load_back(node_id, indices, kv, extras)
+        for transfer in (kv, *extras.get(ComponentType.SWA, ())):  # states are never compressed
+            for loaded in transfer.nodes_to_load or ():
+                self.node_by_id(loaded).state.reloaded = True
+        return actions
+
+    @override
+    def build_backup_spec(self, node_id: int) -> object:
+        kv, extras = super().build_backup_spec(node_id)
+        return kv, {} if self.copies_kv_only else extras
+
+    @override
+    def evict_device_leaf(self, node_id: int, is_write_back: bool) -> object:
+        """The manager has made what copy there is room for, so none is made here."""
+        return super().evict_device_leaf(node_id, False)
+
+    @override
+    def _reclaim_full_host_duplicates(self, *args: object, **kwargs: object) -> None:
+        """The index chooses among the duplicates and the leaves together."""
 
     @override
     def _new_node(self, *args: object, **kwargs: object) -> Node:
@@ -142,4 +189,8 @@ class KvComponent(FullComponent):
     ) -> None:
         tree = self.tree_core
         while tracker[FULL] < num_tokens and (node := tree.index.victim(HOST, num_tokens - tracker[FULL])):
-            tree._evict_host_leaf(node, tracker, *frees, **rest)
+            if node.evicted:
+                tree._evict_host_leaf(node, tracker, *frees, **rest)
+            else:
+                tree._release_full_host_duplicate(node, tracker, *frees, **rest)
+                tree.index.account(node)
