@@ -25,6 +25,7 @@ Compression = Literal["none", "int8"]
 
 DEFAULT_PORT = 30000
 DEFAULT_TIERS: tuple[Tier, ...] = ("gpu", "host-memory")
+_PACKED_BLOCK_TOKENS = 64  # larger than the default, since each compressed block stores its own ranges
 
 
 def _in_bytes(size: Size) -> Size:
@@ -141,9 +142,11 @@ class Settings(Section):
     @classmethod
     def _follows_page_size(cls, cache: KvCache, info: ValidationInfo) -> KvCache:
         page_size = str(info.data.get("sglang", {}).get("page-size"))
-        if cache.block_size_is_set or not re.fullmatch("[1-9][0-9]{0,4}", page_size):
+        if cache.block_size_is_set:
             return cache
-        return cache.with_page_size(int(page_size))
+        if re.fullmatch("[1-9][0-9]{0,4}", page_size):
+            return cache.with_page_size(int(page_size))
+        return cache if cache.compression == "none" else cache.with_page_size(_PACKED_BLOCK_TOKENS)
 
     @field_validator("host")
     @classmethod

@@ -28,13 +28,15 @@ def register() -> None:
     mode = settings.kv_cache.mode
     cpu.install()
     if not cuda.has_gpu():
-        radixkv_patches.apply("cpu_synchronize")
+        radixkv_patches.apply("cpu_sampling", "cpu_synchronize")
         flags = runtime.flags()
         if flags.get("speculative-algorithm"):
             radixkv_patches.apply("cpu_speculation")
         if flags.get("enable-dp-attention") or flags.get("attn-dp-size"):
             radixkv_patches.apply("cpu_data_parallel")
     radixkv_patches.apply(*_PATCHES.get(mode, _ALWAYS))
+    if mode in _PATCHES or settings.tenants:
+        radixkv_patches.apply("grammar_masks")
     if settings.metered or settings.semantic_cache.mode != "off":
         radixkv_patches.apply("request_dispatch")
     if role := roles.role(settings):

@@ -19,7 +19,7 @@ from sglang.srt.managers.tokenizer_manager import ServerStatus, TokenizerManager
 from radixkv.config.json_types import JsonObject
 from radixkv.core.request import RequestMeta
 from radixkv.engine import hints
-from radixkv.engine.http import media, quality, validation
+from radixkv.engine.http import media, quality, refusals, validation
 from radixkv.server import context
 from radixkv.server.context import PromptState, RequestContext
 from radixkv.server.port import TokenizedPrompt
@@ -76,6 +76,7 @@ class Dispatcher:
         if owner is not None and self._checks:
             model = manager.model_config
             validation.check_request(obj, getattr(model, "token_id_vocab_size", model.vocab_size))
+            outputs = refusals.blaming_the_request(outputs)
         if owner is not None and (owner.tenant is not None or self._prod):
             media.drop_client_hashes(obj)
         prefix = "" if owner is None else _confine(owner, obj)

@@ -18,7 +18,7 @@ from starlette.types import ASGIApp, Scope
 
 from radixkv.config import runtime
 from radixkv.core.commands import RPC_METHOD
-from radixkv.engine.http import dispatch, quality, replica
+from radixkv.engine.http import dispatch, quality, refusals, replica
 from radixkv.engine.http.prefixes import SglangPrefixes
 from radixkv.engine.http.responses import SglangResponses
 from radixkv.server import reload, routes, semantic_cache, usage
@@ -56,6 +56,7 @@ def install() -> None:
     replica.install(app, server)
     semantic_cache.install(app, server)
     app.user_middleware = their_layers + app.user_middleware[::-1]  # each was added in front of the last
+    refusals.install(app, settings)
     for route in app.router.routes[their_routes:]:
         assert isinstance(route, Route)
         _tell_sglang(route)
