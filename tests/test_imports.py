@@ -1,4 +1,4 @@
-"""Imports point one way, and only the engine knows SGLang."""
+"""Imports point one way, and only the engine and the renderer know SGLang."""
 
 import ast
 import re
@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[1]
 BASE = {"config", "core", "policy"}
 TOOLS = BASE | {"telemetry", "traces", "shadow"}
 HTTP = TOOLS | {"tenancy", "semantic"}
-PRODUCT = HTTP | {"store", "cache", "server", "stage", "plan", "explain"}
+PRODUCT = HTTP | {"store", "cache", "server", "stage", "plan", "explain", "render"}
 MAY_IMPORT = {
     "config": set(),
     "policy": set(),
@@ -21,15 +21,16 @@ MAY_IMPORT = {
     "store": {"config"},
     "telemetry": {"config"},
     "cache": BASE | {"store"},
-    "traces": BASE | {"telemetry"},
+    "render": {"config", "core", "sglang"},
+    "traces": BASE | {"telemetry", "render"},
     "shadow": BASE | {"traces"},
     "plan": TOOLS,
     "explain": TOOLS,
     "tenancy": BASE | {"telemetry"},
     "semantic": BASE | {"telemetry", "tenancy", "torch"},
-    "server": HTTP,
+    "server": HTTP | {"render", "explain"},
     "stage": HTTP,
-    "engine": HTTP | {"store", "cache", "server", "patches", "sglang", "torch"},
+    "engine": HTTP | {"store", "cache", "render", "server", "patches", "sglang", "torch"},
     "patches": HTTP | {"cache", "server", "engine", "sglang", "torch"},
     "launch": HTTP | {"engine"},
     "harness": PRODUCT | {"engine", "launch", "sglang", "torch"},
