@@ -10,6 +10,7 @@ from radixkv.explain.text import REJOIN_CHARS, VOLATILE_KINDS, edits
 from radixkv.traces.request_log import LoggedRequest, Message
 
 _MAX_CHANGES = 50
+_EXCERPT_CHARS = 90
 _LONG_RUN_CHARS = 400  # this much equal text is worth reporting even between two conversations
 _LEAST_OVERLAP_CHARS = 12  # of the turns that a trimmed conversation still shares with its last request
 _INSTRUCTIONS = ("system", "developer", "prompt")
@@ -21,6 +22,13 @@ class Difference:
     where: str
     before: str
     after: str
+
+    def shortened(self) -> "Difference":
+        where, before, after = (
+            text if len(text) <= _EXCERPT_CHARS else text[: _EXCERPT_CHARS - 3] + "..."
+            for text in (self.where, self.before, self.after)
+        )
+        return Difference(self.cause, where, before, after)
 
 
 @dataclass
@@ -114,15 +122,6 @@ def turns(request: LoggedRequest) -> list[Message]:
         if isinstance(request.prompt, str)
         else request.messages
     )
-
-
-def truncated(request: LoggedRequest, end: tuple[int, int | None]) -> LoggedRequest:
-    index, chars = end
-    if isinstance(request.prompt, str):
-        return replace(request, prompt=request.prompt[:chars], reply=None)
-    last = request.messages[index]
-    last = last if chars is None else last | {"content": last["content"][:chars]}
-    return replace(request, messages=[*request.messages[:index], last], reply=None)
 
 
 def align(earlier: LoggedRequest, later: LoggedRequest) -> Alignment:

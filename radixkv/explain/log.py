@@ -1,14 +1,14 @@
 """Explains a whole request log: each request against the earlier one that it most resembles."""
 
 import re
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 import xxhash
 
 from radixkv.explain.diff import Difference, align, turns
-from radixkv.explain.pair import Explanation, diagnose
+from radixkv.explain.pair import Explanation, as_compared, diagnose
 from radixkv.traces.request_log import LoggedRequest
 from radixkv.traces.request_tokens import Tokenizer, namespace_hash, request_ids
 
@@ -42,21 +42,28 @@ class LogExplanation:
 class _Seen:
     line: int
     request: LoggedRequest
-    tokens: int
+    prompt_tokens: int
+    weight: int
+    blocks: int
     keys: list[int]  # its block ids and phrase hashes
 
 
 class LogExplainer:
-    def __init__(self, tokenizer: Tokenizer, block_tokens: int) -> None:
+    """Keeps earlier requests in a window, whose `weight` is their tokens unless the caller weighs them."""
+
+    def __init__(self, tokenizer: Tokenizer, block_tokens: int, most_weight: int | None = None) -> None:
         self._tokenizer = tokenizer
+        self._most_weight = most_weight or WINDOW_TOKENS
         self._block_tokens = block_tokens
         self._latest: dict[int, _Seen] = {}  # the last request that had a block or a phrase
-        self._window: deque[_Seen] = deque()
-        self._window_tokens = 0
+        self._window: dict[_Seen, None] = {}  # oldest first
+        self.weight = 0
         self._totals = LogExplanation()
         self._findings: dict[str, CauseTotal] = {}
 
-    def add(self, line: int, request: LoggedRequest) -> None:
+    def add(self, line: int, request: LoggedRequest, weight: int | None = None) -> None:
+        """Raises ValueError if the request cannot be rendered."""
+        request = as_compared(request, self._tokenizer)
         prompt, reply = self._tokenizer.tokens(request)
         ids = request_ids(request, prompt + reply, self._block_tokens).tolist()
         prompt_ids = ids[: len(prompt) // self._block_tokens]
@@ -69,13 +76,23 @@ class LogExplainer:
         if blocks < len(prompt_ids) and (candidates := self._candidates(prompt_ids[:blocks], phrases)):
             aligned = [(seen, align(seen.request, request)) for seen in candidates]
             seen, alignment = max(aligned, key=lambda pair: pair[1].old_chars)
-            found = diagnose(
-                seen.request, request, alignment, prompt, matched, self._tokenizer, self._block_tokens
-            )
-            # Trimmed history leaves little that was sent before, and is still worth naming.
-            if found.avoidable_tokens >= self._block_tokens or found.cause == "dropped_turns":
-                self._count(found, line, seen.line)
-        self._remember(_Seen(line, request, len(prompt) + len(reply), ids + phrases))
+            # A request that only appends, and hits to the end of the last one, needs no more rendering.
+            if alignment.changes or matched + 2 * self._block_tokens < seen.prompt_tokens:
+                found = diagnose(
+                    seen.request, request, alignment, prompt, matched, self._tokenizer, self._block_tokens
+                )
+                # Trimmed history leaves little that was sent before, and is still worth naming.
+                if found.avoidable_tokens >= self._block_tokens or found.cause == "dropped_turns":
+                    self._count(found, line, seen.line)
+        if blocks and (extended := self._latest[ids[blocks - 1]]).blocks == blocks:
+            self._forget(extended)  # this request holds all that it held
+        weight = weight or max(len(prompt) + len(reply), 100)  # a short request still takes room
+        self._remember(_Seen(line, request, len(prompt), weight, len(ids), ids + phrases))
+        while self.weight > self._most_weight:
+            self.forget_oldest()
+
+    def forget_oldest(self) -> None:
+        self._forget(next(iter(self._window)))
 
     def result(self) -> LogExplanation:
         self._totals.findings = sorted(self._findings.values(), key=lambda found: -found.avoidable_tokens)
@@ -90,7 +107,7 @@ class LogExplainer:
         )
 
     def _count(self, found: Explanation, line: int, earlier_line: int) -> None:
-        change, tokens = found.changes[0], found.avoidable_tokens
+        change, tokens = found.changes[0].shortened(), found.avoidable_tokens
         total = self._findings.setdefault(change.cause, CauseTotal(change.cause, 0, 0, 0, 0, 0, change))
         total.requests += 1
         total.avoidable_tokens += tokens
@@ -105,18 +122,15 @@ class LogExplainer:
 
     def _remember(self, seen: _Seen) -> None:
         self._latest.update(dict.fromkeys(seen.keys, seen))
-        self._window.append(seen)
-        self._window_tokens += _weight(seen)
-        while self._window_tokens > WINDOW_TOKENS:
-            oldest = self._window.popleft()
-            self._window_tokens -= _weight(oldest)
-            for key in oldest.keys:
-                if self._latest.get(key) is oldest:
-                    del self._latest[key]
+        self._window[seen] = None
+        self.weight += seen.weight
 
-
-def _weight(seen: _Seen) -> int:
-    return max(seen.tokens, 100)  # a short request still takes room
+    def _forget(self, seen: _Seen) -> None:
+        del self._window[seen]
+        self.weight -= seen.weight
+        for key in seen.keys:
+            if self._latest.get(key) is seen:
+                del self._latest[key]
 
 
 def _phrases(request: LoggedRequest) -> Iterator[int]:

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass, replace
 
-from radixkv.explain.diff import Alignment, Difference, align, settings_change, tools_change, truncated
+from radixkv.core import repairs
+from radixkv.explain.diff import Alignment, Difference, align, settings_change, tools_change
 from radixkv.explain.text import common_prefix
-from radixkv.traces.request_log import LoggedRequest
-from radixkv.traces.request_tokens import Tokenizer
+from radixkv.traces.request_log import LoggedRequest, Message
+from radixkv.traces.request_tokens import Tokenizer, without_billing_line
 
 # Each cause's name in words, and what to do about it.
 CAUSES = {
@@ -33,10 +34,23 @@ CAUSES = {
         "a template that rewrites earlier messages as the chat grows",
         "The client only appended. Use a template that prints a message the same way wherever it stands.",
     ),
-    "template_options": ("changed template options", "Keep chat_template_kwargs fixed in a conversation."),
+    "late_system": (
+        "a late system message that is moved to the top",
+        "radixkv keeps it in place in prod mode, unless repair-late-system is off.",
+    ),
+    "tool_choice": (
+        "a tool_choice that takes tools out of the prompt",
+        "radixkv keeps the tools in prod mode, if repair-tool-choice is on and the tool-call parser allows.",
+    ),
+    "template_options": (
+        "changed template options",
+        "Keep chat_template_kwargs and the reasoning effort fixed in a conversation.",
+    ),
     "namespace": ("another salt or adapter", "Such requests are kept apart on purpose, and share nothing."),
 }
 _SHOWN_CHARS = 200
+_REASONING_FIELDS = ("reasoning_effort", "reasoning", "thinking", "output_config")
+_MARK = "\N{SECTION SIGN}"
 
 
 @dataclass(frozen=True)
@@ -52,10 +66,16 @@ class Explanation:
         return self.changes[0].cause if self.changes else None
 
 
+def as_compared(request: LoggedRequest, tokenizer: Tokenizer) -> LoggedRequest:
+    """The request without what the server removes, which can be the cause of nothing."""
+    return without_billing_line(request) if repairs.BILLING_HEADER in tokenizer.repairs else request
+
+
 def explain_pair(
     earlier: LoggedRequest, later: LoggedRequest, tokenizer: Tokenizer, block_tokens: int
 ) -> tuple[Explanation, int]:
     """Explains the later request, and counts the leading tokens that it shares with the earlier one."""
+    earlier, later = as_compared(earlier, tokenizer), as_compared(later, tokenizer)
     prompt, reply = tokenizer.tokens(earlier)
     tokens, _ = tokenizer.tokens(later)
     shared = common_prefix(prompt + reply, tokens) if earlier.namespace == later.namespace else 0
@@ -75,38 +95,69 @@ def diagnose(
     changes = _in_prompt_order(earlier, later, alignment.changes, tokenizer)
     index, chars = alignment.end
     new_from = f"messages[{index + (chars is None)}]" if later.messages else "that point of the prompt"
-    if not changes and (rewrite := _template_rewrite(earlier, later, tokenizer)):
-        change, old_text = rewrite
-        reach = common_prefix(tokenizer.encode(old_text), tokens) // block_tokens * block_tokens
-        return Explanation(len(tokens), matched_tokens, max(reach - matched_tokens, 0), [change], new_from)
+    if not changes and (rewrite := _template_rewrite(earlier, later, tokens, tokenizer)):
+        changes = [rewrite]
     if not changes or isinstance(later.prompt, list):
         return Explanation(len(tokens), matched_tokens, 0, changes, new_from)
-    old_part, _ = tokenizer.tokens(truncated(later, alignment.end))
-    reach = common_prefix(old_part, tokens) // block_tokens * block_tokens
+    old_tokens = len(tokens) - _new_tokens(later, alignment.end, tokenizer)
     # The changed words themselves would have to be computed wherever they stood.
     fresh = sum(len(tokenizer.encode(c.after)) for c in alignment.changes if c.cause != "reordered_keys")
-    return Explanation(len(tokens), matched_tokens, max(reach - matched_tokens - fresh, 0), changes, new_from)
+    avoidable = old_tokens // block_tokens * block_tokens - matched_tokens - fresh
+    return Explanation(len(tokens), matched_tokens, max(avoidable, 0), changes, new_from)
+
+
+def _new_tokens(request: LoggedRequest, end: tuple[int, int | None], tokenizer: Tokenizer) -> int:
+    """How many tokens follow `end`. A mark put there shows where that is in the rendered prompt."""
+    index, chars = end
+    if isinstance(request.prompt, str):
+        return len(tokenizer.encode(request.prompt[chars:])) if chars is not None else 0
+    messages, index = list(request.messages), index + (chars is None)
+    whole = tokenizer.chat(request, messages)
+    if index < len(messages):
+        messages[index] = _marked(messages[index], chars)
+    return len(whole) - common_prefix(tokenizer.chat(request, messages, for_reply=False), whole)
+
+
+def _marked(turn: Message, chars: int | None) -> Message:
+    at = chars or 0
+    turn = turn | {"content": turn["content"][:at] + _MARK + turn["content"][at:]}
+    if chars is None and turn.get("reasoning_content"):
+        turn["reasoning_content"] = f"{_MARK}{turn['reasoning_content']}"
+    return turn
 
 
 def _template_rewrite(
-    earlier: LoggedRequest, later: LoggedRequest, tokenizer: Tokenizer
-) -> tuple[Difference, str] | None:
-    """Finds a change that only the template made. Also returns the text before the new messages."""
+    earlier: LoggedRequest, later: LoggedRequest, tokens: list[int], tokenizer: Tokenizer
+) -> Difference | None:
+    """Finds a change that only the server made, to a conversation whose client appended."""
     count = len(earlier.messages)
     if not 0 < count < len(later.messages) or later.messages[:count] != earlier.messages:
         return None
-    was, now = tokenizer.render(earlier, earlier.messages), tokenizer.render(later, later.messages)
+    was, now = tokenizer.decode(tokenizer.tokens(earlier)[0]), tokenizer.decode(tokens)
     at = common_prefix(was, now)
-    # The prompt for a reply may rightly differ from the opening of the reply as it is sent back.
-    if at >= common_prefix(was, tokenizer.render(earlier, earlier.messages, for_reply=False)):
+    # What follows the last message's text may rightly change: it closes the message and opens a reply.
+    whole = tokenizer.chat(earlier, earlier.messages)
+    end = count - 1, len(earlier.messages[-1]["content"])
+    closing = tokenizer.decode(whole[len(whole) - _new_tokens(earlier, end, tokenizer) :])
+    if at >= len(was) - len(closing):
         return None
-    first_new, *rest = later.messages[count:]
-    marked = [*earlier.messages, first_new | {"content": "\N{SECTION SIGN}" + first_new["content"]}, *rest]
-    old_text = now[: common_prefix(tokenizer.render(later, marked), now)]
     before, after = was[at : at + _SHOWN_CHARS], now[at : at + _SHOWN_CHARS]
-    has_reasoning = any(m.get("reasoning_content") or "</think>" in m["content"] for m in earlier.messages)
-    cause = "dropped_reasoning" if has_reasoning and len(old_text) < len(was) else "template_rewrite"
-    return Difference(cause, f"the rendered prompt, character {at}", before, after), old_text
+    notes = [turn["content"] for turn in later.messages[count:] if turn["role"] in repairs.INSTRUCTION_ROLES]
+    if any(earlier.body.get(name) != later.body.get(name) for name in _REASONING_FIELDS):
+        cause = "template_options"
+    elif any(note and note[:_SHOWN_CHARS].strip() in now[: at + 2 * _SHOWN_CHARS] for note in notes):
+        cause = "late_system"
+    elif any(_loses_reasoning(turn, was, now) for turn in earlier.messages):
+        cause = "dropped_reasoning"
+    else:
+        cause = "template_rewrite"
+    return Difference(cause, f"the rendered prompt, character {at}", before, after)
+
+
+def _loses_reasoning(turn: Message, was: str, now: str) -> bool:
+    reasoning = str(turn.get("reasoning_content") or turn["content"].rpartition("</think>")[0])
+    end = reasoning.strip()[-_SHOWN_CHARS:]
+    return now.count(end) < was.count(end) if end else False
 
 
 def _in_prompt_order(
@@ -114,8 +165,11 @@ def _in_prompt_order(
 ) -> list[Difference]:
     """Sorts all changes by their place in the rendered prompt, since templates differ in where tools go."""
     first = [change] if (change := settings_change("namespace", earlier.namespace, later.namespace)) else []
+    choices = (request.tool_choice or "auto" for request in (earlier, later))
+    choice = Difference("tool_choice", "tool_choice", *choices)
     outside = [
         (tools_change(earlier.tools, later.tools), replace(later, tools=earlier.tools)),
+        (choice if choice.before != choice.after else None, replace(later, tool_choice=earlier.tool_choice)),
         (
             settings_change("template_options", earlier.template_options, later.template_options),
             replace(later, template_options=earlier.template_options),
@@ -123,9 +177,9 @@ def _in_prompt_order(
     ]
     if not (earlier.messages and later.messages and any(change for change, _ in outside)):
         return first + in_messages
-    text = tokenizer.render(later, later.messages)
-    placed = [(common_prefix(tokenizer.render(later, earlier.messages), text), in_messages)]
+    tokens = tokenizer.chat(later, later.messages)
+    placed = [(common_prefix(tokenizer.chat(later, earlier.messages), tokens), in_messages)]
     for change, undone in outside:
-        if change and (other := tokenizer.render(undone, later.messages)) != text:
-            placed.append((common_prefix(other, text), [change]))
+        if change and (other := tokenizer.chat(undone, later.messages)) != tokens:
+            placed.append((common_prefix(other, tokens), [change]))
     return first + [change for _, group in sorted(placed, key=lambda pair: pair[0]) for change in group]

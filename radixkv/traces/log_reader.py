@@ -3,15 +3,14 @@
 import re
 from collections import OrderedDict
 from collections.abc import Iterator
-from dataclasses import replace
 
 from radixkv.config.json_types import JsonObject
 from radixkv.traces.lines import BadLine, Lines, Skipped, TraceError
 from radixkv.traces.request_log import (
     PROMPT_KEYS,
+    ROUTE_KEYS,
     WRAPPER_KEYS,
     LoggedRequest,
-    Message,
     body_of,
     decoded,
     parse_request,
@@ -23,7 +22,6 @@ _MOST_STORED_RESPONSES = 100_000
 _SGLANG_CUT_CHARS = 2048
 _SGLANG_ADVICE = "start SGLang with --log-requests-format json --log-requests-level 3"
 _SGLANG_TEXT_LINE = re.compile(r"\] (Receive|Finish)( OpenAI)?: obj=")
-_ROUTE_KEYS = ("call_type", "url", "route", "path", "endpoint")
 _OTHER_ROUTE = re.compile("embed|rerank|moderation|audio|speech|transcription|image|count_tokens|tokenize")
 
 
@@ -44,7 +42,7 @@ class LogReader:
         self.skipped = Skipped()
         self._name, self._prefer_text = name, prefer_text
         self._received: dict[str, tuple[int, JsonObject]] = {}  # SGLang's, until they finish
-        self._stored: OrderedDict[str, list[Message]] = OrderedDict()  # conversations by response id
+        self._stored: OrderedDict[str, list[object]] = OrderedDict()  # a conversation's items, by response id
         self._requests = 0
 
     def requests(self, lines: Lines) -> Iterator[tuple[int, LoggedRequest]]:
@@ -69,6 +67,13 @@ class LogReader:
             if reason := _why_not_generated(record, body):
                 self.skipped.add(number, reason)
                 return
+            earlier = str(body.get("previous_response_id") or "") if "input" in body else ""
+            if earlier and earlier not in self._stored:
+                self.skipped.add(number, "continues a response that the log does not hold")
+                return
+            if earlier:
+                items = [*self._stored[earlier], *_items(body["input"])]
+                body = body | {"input": items, "previous_response_id": None}
             outside = {
                 key: value for key, value in record.items() if key not in (*PROMPT_KEYS, *WRAPPER_KEYS)
             }
@@ -76,27 +81,17 @@ class LogReader:
         except ValueError as error:
             self.skipped.add(number, UNREADABLE, error)
             return
-        if "input" in body:
-            earlier = str(body.get("previous_response_id") or "")
-            if earlier and earlier not in self._stored:
-                self.skipped.add(number, "continues a response that the log does not hold")
-                return
-            requests = [self._continued(requests[0], record, body, self._stored.get(earlier, []))]
+        if "input" in body and requests[0].reply:
+            self._store(body, decoded(record.get("response")))
         self._requests += len(requests)
         yield from ((number, request) for request in requests)
 
-    def _continued(
-        self, request: LoggedRequest, record: JsonObject, body: JsonObject, history: list[Message]
-    ) -> LoggedRequest:
-        """Puts a stored conversation before a Responses request's input. Instructions are not stored."""
-        top = int(bool(body.get("instructions")))
-        messages = [*request.messages[:top], *history, *request.messages[top:]]
-        response = decoded(record.get("response"))
-        if request.reply and isinstance(response, dict):
-            self._stored[str(response.get("id"))] = [*messages[top:], request.reply]
+    def _store(self, body: JsonObject, response: object) -> None:
+        """Keeps a Responses conversation for the request that continues it. Instructions are not kept."""
+        if isinstance(response, dict):
+            self._stored[str(response.get("id"))] = _items(body["input"]) + _items(response.get("output"))
             if len(self._stored) > _MOST_STORED_RESPONSES:
                 self._stored.popitem(last=False)
-        return replace(request, messages=messages)
 
     def _sglang_event(self, number: int, event: JsonObject) -> Iterator[tuple[int, LoggedRequest]]:
         """Joins the two lines that SGLang writes for a request: on receiving it, and on finishing it."""
@@ -118,6 +113,10 @@ class LogReader:
         yield from self._read(number, received | {"body": body} | ended)
 
 
+def _items(given: object) -> list[object]:
+    return given if isinstance(given, list) else [{"role": "user", "content": given}] if given else []
+
+
 def _is_sglang_event(record: JsonObject) -> bool:
     return str(record.get("event")).startswith("request.") and isinstance(record.get("obj"), dict)
 
@@ -136,7 +135,7 @@ def _is_abridged(prompt: object) -> bool:
 
 def _why_not_generated(record: JsonObject, body: JsonObject) -> str | None:
     """The reason to leave out a record, if it is not a prompt that a model generated from."""
-    route = " ".join(str(record.get(key) or "") for key in _ROUTE_KEYS).lower()
+    route = " ".join(str(record.get(key) or "") for key in ROUTE_KEYS).lower()
     if _OTHER_ROUTE.search(route) or _is_embedding(record, body) or not any(map(body.get, PROMPT_KEYS)):
         return "not a request to generate text"
     if record.get("cache_hit") in (True, "True") or record.get("status") == "failure":

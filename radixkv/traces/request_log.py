@@ -1,13 +1,13 @@
 """A line of a request log: an API request's body, bare or wrapped with its time and response."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 import msgspec
 import orjson
-import xxhash
 
 from radixkv.config.json_types import JsonObject
+from radixkv.core import chat_apis, repairs
 from radixkv.traces import responses
 
 PROMPT_KEYS = ("messages", "prompt", "text", "input_ids", "input")
@@ -15,6 +15,7 @@ WRAPPER_KEYS = ("body", "request", "request_body", "proxy_server_request")
 _START_KEYS = (
     "startTime", "start_time", "timestamp", "time", "created", "created_at", "@timestamp", "ts", "logged_at",
 )  # fmt: skip
+ROUTE_KEYS = ("call_type", "url", "route", "path", "endpoint")
 _END_KEYS = ("endTime", "end_time")
 _NAMESPACE_KEYS = ("cache_salt", "extra_key", "lora_path")
 _STOPS = {
@@ -33,7 +34,10 @@ Message = JsonObject
 
 @dataclass(frozen=True)
 class LoggedRequest:
-    """Either `messages` or `prompt` is set. Chats are in OpenAI's shape, with plain text for content."""
+    """A request's body, and a plain view of it for comparing requests of any API.
+
+    Either `messages` or `prompt` is set. Chats are in OpenAI's shape, with plain text for content.
+    """
 
     messages: list[Message]
     prompt: str | list[int] | None
@@ -45,6 +49,9 @@ class LoggedRequest:
     stop: str | None
     duration_s: float = 0.0
     reply_ids: tuple[int, ...] = ()  # where the log has the reply as tokens
+    tool_choice: str | None = None  # "none", or the one tool that may be called
+    route: str = field(default="", compare=False)
+    body: JsonObject = field(default_factory=dict, compare=False, repr=False)  # as the client sent it
 
 
 class _Body(msgspec.Struct):
@@ -105,7 +112,20 @@ def parse_request(record: JsonObject) -> LoggedRequest:
         stop=_STOPS.get(stop or ""),
         duration_s=0.0 if start_s is None or end_s is None else max(end_s - start_s, 0.0),
         reply_ids=response.output_ids or (),
+        tool_choice=repairs.tool_choice(raw),
+        route=_route(record, raw),
+        body=raw,
     )
+
+
+def _route(record: JsonObject, body: JsonObject) -> str:
+    """The route that the log names, if the body could be meant for it. Else the body's likeliest."""
+    named, likeliest = " ".join(str(record.get(key)) for key in ROUTE_KEYS), chat_apis.route_of(body)
+    if not body.get("messages"):
+        return likeliest
+    if chat_apis.MESSAGES in named or "anthropic_messages" in named:
+        return chat_apis.MESSAGES
+    return chat_apis.CHAT if chat_apis.CHAT in named else likeliest
 
 
 def body_of(record: JsonObject) -> JsonObject:
@@ -182,11 +202,8 @@ def _part_text(part: object) -> str:
         return part
     if not isinstance(part, dict):
         raise ValueError("a content part must be an object")
-    if isinstance(text := part.get("text", part.get("thinking")), str):
-        return text
-    # Media cannot be tokenised here. Its digest at least keeps different media apart.
-    media = {key: value for key, value in part.items() if key != "cache_control"}
-    return f"<media {xxhash.xxh3_64_hexdigest(orjson.dumps(media, option=orjson.OPT_SORT_KEYS))}>"
+    text = part.get("text", part.get("thinking"))
+    return text if isinstance(text, str) else chat_apis.media_text(part)
 
 
 def _flatten(message: Message) -> list[Message]:
@@ -204,6 +221,8 @@ def _flatten(message: Message) -> list[Message]:
             elif kind == "tool_result":
                 text = _text(part.get("content"))
                 results.append({"role": "tool", "content": text, "tool_call_id": part.get("tool_use_id")})
+            elif kind == "thinking" and isinstance(part.get("thinking"), str):
+                message = message | {"reasoning_content": part["thinking"]}
             else:
                 content.append(part)
     if results and not content:
@@ -221,7 +240,7 @@ def _call(call: JsonObject) -> JsonObject:
 
 
 def _tool(tool: JsonObject) -> JsonObject:
-    """A tool in OpenAI's shape, with its fields in the server's order. Its schema keeps its own order."""
+    """A tool in OpenAI's shape. Its schema keeps its own order."""
     function = tool["function"] if isinstance(tool.get("function"), dict) else tool
     fields = {
         "name": function.get("name"),

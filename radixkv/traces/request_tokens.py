@@ -3,12 +3,16 @@
 from abc import ABC, abstractmethod
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import orjson
 import xxhash
 
+from radixkv.config import Settings
+from radixkv.config.flags import canonical
 from radixkv.config.json_types import JsonObject
+from radixkv.core import chat_apis, repairs
 from radixkv.core.billing_line import drop_from_request
 from radixkv.policy import Signals
 from radixkv.traces.block_ids import block_ids
@@ -16,82 +20,141 @@ from radixkv.traces.lines import TraceError
 from radixkv.traces.request import TraceRequest
 from radixkv.traces.request_log import LoggedRequest, Message
 
+if TYPE_CHECKING:
+    from radixkv.render.renderer import Renderer
+
 
 class Tokenizer(ABC):
-    @abstractmethod
-    def render(self, request: LoggedRequest, messages: list[Message], *, for_reply: bool = True) -> str:
-        """`messages` as the model reads them, with the request's tools and options."""
+    """Its methods raise ValueError for a request that the server would refuse."""
+
+    repairs: frozenset[str] = frozenset()
 
     @abstractmethod
-    def encode(self, text: str, *, special: bool = False) -> list[int]: ...
-
     def tokens(self, request: LoggedRequest) -> tuple[list[int], list[int]]:
         """The prompt, and the reply where the log has it."""
-        text, reply = self._texts(request)
-        if isinstance(request.prompt, list):
-            return request.prompt, self.encode(reply)
-        return self.encode(text, special=not request.messages), self.encode(reply)
 
-    def _texts(self, request: LoggedRequest) -> tuple[str, str]:
-        reply = request.reply["content"] if request.reply else ""
-        if not request.messages:
-            return request.prompt if isinstance(request.prompt, str) else "", reply
-        text = self.render(request, request.messages)
-        if request.reply:
-            whole = self.render(request, [*request.messages, request.reply], for_reply=False)
-            reply = whole.removeprefix(text) if whole.startswith(text) else reply
-        return text, reply
+    @abstractmethod
+    def chat(self, request: LoggedRequest, messages: list[Message], *, for_reply: bool = True) -> list[int]:
+        """Plain `messages` with the request's tools and options, to see what a change to them would do.
+
+        Compare the results only with each other, since the plain view of a request is not exact.
+        """
+
+    @abstractmethod
+    def encode(self, text: str) -> list[int]: ...
+
+    @abstractmethod
+    def decode(self, tokens: list[int]) -> str: ...
 
 
-class ModelTokenizer(Tokenizer):
-    """A model's tokenizer and chat template, from a folder or the hub. No code of the model's is run."""
+class ServerTokenizer(Tokenizer):
+    """Gives the tokens of a server that has this renderer and makes these repairs."""
 
-    def __init__(self, model: str) -> None:
-        from transformers import AutoTokenizer
+    def __init__(self, renderer: "Renderer", made: frozenset[str]) -> None:
+        self._renderer, self.repairs = renderer, made
+
+    def tokens(self, request: LoggedRequest) -> tuple[list[int], list[int]]:
+        return self._renderer.render(request.route, request.body, self.repairs).tokens, self._reply(request)
+
+    def chat(self, request: LoggedRequest, messages: list[Message], *, for_reply: bool = True) -> list[int]:
+        # On chat completions a template may refuse a late system message that another API would have moved.
+        made = self.repairs | {repairs.LATE_SYSTEM}
+        body = _chat_body(request, messages)
+        return self._renderer.render(chat_apis.CHAT, body, made, for_reply=for_reply).tokens
+
+    def encode(self, text: str) -> list[int]:
+        return self._renderer.encode(text)
+
+    def decode(self, tokens: list[int]) -> str:
+        return self._renderer.decode(tokens)
+
+    def _reply(self, request: LoggedRequest) -> list[int]:
+        """What the template makes of the reply after a short question, or else its bare text."""
+        if request.reply is None:
+            return []
+        if request.messages:
+            bare, question = replace(request, tools=[]), {"role": "user", "content": "?"}
+            asked = self.decode(self.chat(bare, [question]))
+            whole = self.decode(self.chat(bare, [question, request.reply], for_reply=False))
+            if whole.startswith(asked):
+                return self.encode(whole.removeprefix(asked))
+        return self.encode(request.reply["content"])
+
+
+class ModelTokenizer(ServerTokenizer):
+    """For a model in a folder or on the hub: a server with these settings, or else with prod's defaults."""
+
+    def __init__(self, model: str, settings: Settings | None = None) -> None:
+        from radixkv.render import offline
 
         path = Path(model).expanduser()
         source = str(path.parent if path.is_file() else path) if path.exists() else model
+        flags = {canonical(name): value for name, value in settings.sglang.items()} if settings else {}
         try:
-            self._tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+            renderer = offline.load(source, flags)
         except Exception as error:
             cause = str(error).strip().partition("\n")[0].rstrip(": ")
             raise TraceError(f"cannot load a tokenizer from {model}, which text needs ({cause})") from None
+        super().__init__(renderer, repairs.in_force(settings.kv_cache) if settings else repairs.ALL)
         if not self.encode("a"):  # given only a config.json, transformers builds one with no vocabulary
             raise TraceError(f"{model} holds no tokenizer")
 
-    def render(self, request: LoggedRequest, messages: list[Message], *, for_reply: bool = True) -> str:
-        options: JsonObject = {"tools": request.tools or None, "add_generation_prompt": for_reply}
-        # A log is data: it may set the template's variables, but not swap the template or the result's type.
-        options |= {"tokenize": False, "chat_template": None}
-        try:
-            return self._tokenizer.apply_chat_template(messages, **request.template_options | options)
-        except Exception as error:  # a template may raise anything
-            raise ValueError(f"the model's chat template fails on this request: {error}") from None
-
-    def encode(self, text: str, *, special: bool = False) -> list[int]:
-        return self._tokenizer.encode(text, add_special_tokens=special, verbose=False)
-
 
 class EstimatingTokenizer(Tokenizer):
-    """For when no model is named: a plain template, and a token for every four bytes."""
-
-    def render(self, request: LoggedRequest, messages: list[Message], *, for_reply: bool = True) -> str:
-        parts = [orjson.dumps(part).decode() for part in (request.template_options, request.tools) if part]
-        for message in messages:
-            calls = orjson.dumps(message["tool_calls"]).decode() if "tool_calls" in message else ""
-            parts.append(f"<{message['role']}>{message['content']}{calls}\n")
-        return "".join(parts) + ("<assistant>" if for_reply else "")
-
-    def encode(self, text: str, *, special: bool = False) -> list[int]:
-        data = text.encode()
-        return np.frombuffer(data, np.uint32, len(data) // 4).tolist()
+    """For when no model is at hand: a plain template, no repairs, and a token for every four bytes."""
 
     def tokens(self, request: LoggedRequest) -> tuple[list[int], list[int]]:
         if isinstance(request.prompt, list):
             return request.prompt, []
-        prompt, reply = self._texts(request)
+        prompt = request.prompt or self._text(request, request.messages)
+        reply = request.reply["content"] if request.reply else ""
+        if request.reply and request.messages:
+            reply = _turn_text(request.reply).removeprefix("<assistant>")
         tokens, split = self.encode(prompt + reply), len(prompt.encode()) // 4
         return tokens[:split], tokens[split:]
+
+    def chat(self, request: LoggedRequest, messages: list[Message], *, for_reply: bool = True) -> list[int]:
+        return self.encode(self._text(request, messages, for_reply))
+
+    def encode(self, text: str) -> list[int]:
+        data = text.encode()
+        return np.frombuffer(data, np.uint32, len(data) // 4).tolist()
+
+    def decode(self, tokens: list[int]) -> str:
+        return np.array(tokens, np.uint32).tobytes().decode(errors="ignore")
+
+    def _text(self, request: LoggedRequest, messages: list[Message], for_reply: bool = True) -> str:
+        head = [orjson.dumps(part).decode() for part in (request.template_options, request.tools) if part]
+        return "".join([*head, *map(_turn_text, messages), "<assistant>" if for_reply else ""])
+
+
+def _turn_text(message: Message) -> str:
+    calls = orjson.dumps(message["tool_calls"]).decode() if "tool_calls" in message else ""
+    return f"<{message['role']}>{message['content']}{calls}\n"
+
+
+def _chat_body(request: LoggedRequest, messages: list[Message]) -> JsonObject:
+    tools = [tool for tool in request.tools if tool["function"]["name"]]  # a built-in one may have none
+    choice: object = "none" if request.tool_choice == "none" else None
+    if any(tool["function"]["name"] == request.tool_choice for tool in tools):
+        choice = {"type": "function", "function": {"name": request.tool_choice}}
+    return {
+        "messages": [
+            turn | {"tool_calls": list(map(_sent_call, turn["tool_calls"]))} if "tool_calls" in turn else turn
+            for turn in messages
+        ],
+        "tools": tools or None,
+        "tool_choice": choice,
+        "chat_template_kwargs": request.template_options or None,
+    }
+
+
+def _sent_call(call: JsonObject) -> JsonObject:
+    """A call as a client sends it back, with its arguments as a JSON object in a string."""
+    function = call["function"] if isinstance(call.get("function"), dict) else {"name": call.get("type")}
+    arguments = function.get("arguments")
+    text = orjson.dumps(arguments if isinstance(arguments, dict) else {"input": arguments}).decode()
+    return {"id": call.get("id"), "function": function | {"arguments": text}}
 
 
 def namespace_hash(request: LoggedRequest) -> int:
@@ -106,7 +169,7 @@ def request_ids(request: LoggedRequest, tokens: list[int], block_tokens: int) ->
 
 
 def without_billing_line(request: LoggedRequest) -> LoggedRequest:
-    """The request as prod passes it on by default, without the line that holds a client's nonce."""
+    """The request with a plain view that lacks the line which holds a client's nonce."""
     return replace(request, messages=drop_from_request({"messages": request.messages})["messages"])
 
 
@@ -114,7 +177,7 @@ def to_trace_request(
     request: LoggedRequest, tokenizer: Tokenizer | None, block_tokens: int, time_s: float
 ) -> TraceRequest:
     """Raises ValueError. A prompt of token ids needs no tokenizer."""
-    prompt, reply = (tokenizer or EstimatingTokenizer()).tokens(without_billing_line(request))
+    prompt, reply = (tokenizer or EstimatingTokenizer()).tokens(request)
     reply = list(request.reply_ids) or reply
     ids = request_ids(request, prompt + reply, block_tokens)
     prompt_blocks = len(prompt) // block_tokens
