@@ -11,7 +11,8 @@ from radixkv.config.json_types import JsonObject
 RESIDENCY_ROUTE = "/radixkv/holdings"
 ROOT_ROUTE = f"{RESIDENCY_ROUTE}/root"
 STATS_ROUTE = f"{RESIDENCY_ROUTE}/stats"
-TOKENIZER_ROUTE = f"{RESIDENCY_ROUTE}/tokenizer"
+RENDER_ROUTE = f"{RESIDENCY_ROUTE}/render"
+TOKENIZER_ROUTE = f"{RESIDENCY_ROUTE}/tokenizer"  # for the routers of 0.1.0, which tokenise by themselves
 VERSIONS_ROUTE = f"{RESIDENCY_ROUTE}/versions"
 RECORD_ROUTE = f"{RESIDENCY_ROUTE}/record"
 # "NUMBER [TOKENS TO COMPUTE]". The replica lists the number in its load, so no router counts a request twice.
@@ -38,8 +39,10 @@ class Status(msgspec.Struct, tag=True):
     block_tokens: int = DEFAULT_BLOCK_TOKENS
     lookahead_tokens: int = 0  # as in `KvLayout`
     needs_points: bool = False  # a prefix is usable only up to a resume point; they are reported as blocks
+    rendering: str = ""  # replicas with the same one make the same tokens of a text; empty if it makes none
+    # These two go with TOKENIZER_ROUTE.
     drops_billing_line: bool = False
-    blank_tool: JsonObject = {}  # the fields that its SGLang adds to a tool; they differ by release
+    blank_tool: JsonObject = {}
     identity: str = ""  # the same for replicas whose KV is compatible
     remote: bool = False  # it shares its blocks through the remote tier
     role: str | None = None

@@ -73,6 +73,9 @@ class Prefixes(Protocol):
     async def tokens(self, prefix: Prefix) -> array:
         """The tokens with which every prompt that has this prefix begins. Raises ValueError."""
 
+    async def prompt(self, path: str, body: JsonObject) -> TokenizedPrompt:
+        """The prompt that prod would make of a request, without its tenant's namespace. Raises ValueError."""
+
     def check(self, tokens: array) -> None:
         """Raises ValueError unless the engine can compute these tokens."""
 

@@ -18,7 +18,7 @@ from starlette.types import ASGIApp, Scope
 
 from radixkv.config import runtime
 from radixkv.core.commands import RPC_METHOD
-from radixkv.engine.http import dispatch, quality, refusals, replica
+from radixkv.engine.http import dispatch, prompts, quality, refusals, replica
 from radixkv.engine.http.prefixes import SglangPrefixes
 from radixkv.engine.http.responses import SglangResponses
 from radixkv.server import reload, routes, semantic_cache, usage
@@ -46,8 +46,10 @@ def install() -> None:
     usage.install(app, server)
     if settings.kv_cache.mode == "prod":
         app.add_middleware(FlushMiddleware, server.channel)
+    rendering = prompts.install(app, server)
+    prefixes = SglangPrefixes(app.state, server, rendering)
     try:
-        prompt_cache = PromptCache(app, server, SglangPrefixes(app.state, server), admission)
+        prompt_cache = PromptCache(app, server, prefixes, admission, rendering)
     except (OSError, sqlite3.Error) as error:
         raise runtime.refusal(f"state: cannot read holds.sqlite in {settings.state}: {error}") from error
     dispatch.current = dispatch.Dispatcher(server, prompt_cache)

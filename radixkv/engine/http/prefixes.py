@@ -5,15 +5,17 @@ import logging
 from array import array
 
 from sglang.srt.disaggregation.utils import FAKE_BOOTSTRAP_HOST
-from sglang.srt.entrypoints.openai.protocol import ChatCompletionRequest
 from sglang.srt.managers.io_struct import GenerateReqInput
 from sglang.srt.managers.tokenizer_manager import TokenizerManager
 from starlette.datastructures import State
 from transformers import PreTrainedTokenizerBase
 
 from radixkv.config import roles
+from radixkv.config.json_types import JsonObject
+from radixkv.core import chat_apis, repairs
 from radixkv.core.billing_line import drop_from_request
-from radixkv.server.port import Prefix
+from radixkv.server.port import Prefix, TokenizedPrompt
+from radixkv.server.prompts import Prompts
 from radixkv.server.state import ServerState
 from radixkv.tenancy.breakpoints import outline
 from radixkv.tenancy.breakpoints_offsets import Offsets
@@ -33,10 +35,10 @@ def offsets_for(tokenizer: PreTrainedTokenizerBase) -> Offsets:
 class SglangPrefixes:
     """Implements `server.port.Prefixes`."""
 
-    def __init__(self, state: State, server: ServerState) -> None:
+    def __init__(self, state: State, server: ServerState, prompts: Prompts) -> None:
         """`state` is the app's, which SGLang fills in as it starts."""
         self._state, self._role = state, roles.role(server.settings)
-        self._drops_billing_line = server.drops_billing_line
+        self._prompts = prompts
         self._reading: asyncio.Task[None] | None = None
         self.offsets: Offsets | None = None
 
@@ -65,8 +67,23 @@ class SglangPrefixes:
             ids = (await asyncio.to_thread(self._manager.tokenizer.encode, prefix.text))[:-1]
         else:
             await self.read_vocabulary()
-            ids = await asyncio.to_thread(self._templated, prefix)
+            ids = await self._templated(prefix)
         return array("q", ids)
+
+    async def prompt(self, path: str, body: JsonObject) -> TokenizedPrompt:
+        text = {key: value for key, value in body.items() if isinstance(value, str)}
+        given = body.get("input_ids") or body.get("prompt")
+        if isinstance(given, list):
+            ids = chat_apis.token_ids(given)
+        else:
+            ids = (await self._prompts.render(path, body, self._prompts.chosen)).tokens
+        adapter = self.adapter_in(text.get("model", "")) or text.get("lora_path")
+        if adapter and adapter not in self.adapters():
+            raise ValueError("the request names an adapter that is not loaded")
+        lora_id = self.adapters()[adapter] if adapter else None
+        return TokenizedPrompt(
+            "", array("q", ids), len(ids), text.get("extra_key"), text.get("cache_salt"), lora_id
+        )
 
     def check(self, tokens: array) -> None:
         # An unknown id would end the scheduler's process.
@@ -97,21 +114,20 @@ class SglangPrefixes:
         except Exception as error:
             logger.warning("radixkv: breakpoints will hold nothing; cannot read the vocabulary: %s", error)
 
-    def _templated(self, prefix: Prefix) -> list[int]:
+    async def _templated(self, prefix: Prefix) -> list[int]:
         if self.offsets is None:
             raise ValueError("messages cannot be located with this model's tokenizer; give input_ids or text")
         system = [] if prefix.system is None else [{"role": "system", "content": prefix.system}]
         messages = system + (prefix.messages or [])
-        if self._drops_billing_line:
+        if repairs.BILLING_HEADER in self._prompts.in_force:
             messages = drop_from_request({"messages": messages})["messages"]
         blocks = outline({"tools": prefix.tools, "messages": messages})
         # Templates lay out the last turn in their own way, and some want a user's turn.
         if not messages or messages[-1].get("role") not in ("user", "tool"):
             messages = [*messages, {"role": "user", "content": "?"}]
-        request = ChatCompletionRequest(messages=messages, tools=prefix.tools or None)
-        ids = self._state.openai_serving_chat._process_messages(request, False).prompt_ids
-        return (
-            ids[: self.offsets.of(blocks, array("q", ids), [len(blocks.blocks) - 1])[0]]
-            if blocks.blocks
-            else []
-        )
+        body = {"messages": messages, "tools": prefix.tools or None}
+        ids = (await self._prompts.render(chat_apis.CHAT, body, self._prompts.in_force)).tokens
+        if not blocks.blocks:
+            return []
+        ends = await asyncio.to_thread(self.offsets.of, blocks, array("q", ids), [len(blocks.blocks) - 1])
+        return ids[: ends[0]]

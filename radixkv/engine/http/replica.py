@@ -7,10 +7,12 @@ import asyncio
 import tempfile
 import time
 from collections.abc import AsyncIterator
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated
 
 import msgspec
+import sglang
 from fastapi import Body, FastAPI, HTTPException, Request
 from fastapi.responses import Response, StreamingResponse
 from pydantic import StrictBool
@@ -19,15 +21,16 @@ from sglang.srt.entrypoints.openai.protocol import Tool
 from sglang.srt.managers.tokenizer_manager import TokenizerManager
 from starlette.datastructures import Headers
 
-from radixkv.config import roles
+from radixkv.config import roles, runtime
 from radixkv.config.json_types import JsonObject
-from radixkv.core import keys, wire
+from radixkv.core import keys, repairs, wire
 from radixkv.engine.scheduler import identity
 from radixkv.server.load import LoadMiddleware
 from radixkv.server.state import ServerState
 from radixkv.tenancy.isolation import extra_key_for
 
 _BLANK_TOOL = Tool(function={"name": ""}).model_dump()
+_RENDERING_FLAGS = ("chat-template", "default-chat-template-kwargs", "reasoning-parser", "tool-call-parser")
 _BEAT_S = 0.05
 _MOST_UNSENT_BYTES = 256 << 20  # a router this far behind is cut off, and starts again
 
@@ -109,6 +112,21 @@ class _ReplicaRoutes:
             if self._prod and not _manager().gracefully_exit:
                 server.residency.unsubscribe(outbox.put)
 
+    @cached_property
+    def _rendering(self) -> str:
+        """A digest of all that decides a request's tokens, besides the model."""
+        if (tokenizer := _manager().tokenizer) is None:
+            return ""
+        flags, made = runtime.flags(), sorted(repairs.in_force(self._settings.kv_cache))
+        facts = (
+            self._release,
+            sglang.__version__,
+            tokenizer.chat_template,
+            made,
+            *map(flags.get, _RENDERING_FLAGS),
+        )
+        return keys.digest(ascii(facts)).hex()
+
     def _status(self) -> wire.Status:
         manager, server = _manager(), self._server
         leaving = self._draining or manager.gracefully_exit
@@ -120,6 +138,7 @@ class _ReplicaRoutes:
             block_tokens=server.layout.block_tokens,
             lookahead_tokens=server.layout.lookahead_tokens,
             needs_points=bool(server.layout.point_bytes),
+            rendering=self._rendering,
             drops_billing_line=server.drops_billing_line,
             blank_tool=_BLANK_TOOL,
             identity=keys.digest(server.identity.model).hex() if server.identity.model else "",

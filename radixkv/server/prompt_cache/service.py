@@ -15,7 +15,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from radixkv.config import Settings, roles, runtime
 from radixkv.config.json_types import JsonObject
-from radixkv.core import billing_line, messages
+from radixkv.core import messages
 from radixkv.server import context
 from radixkv.server.access import FOR_TENANTS, access
 from radixkv.server.admission import Admission
@@ -29,6 +29,7 @@ from radixkv.server.prompt_cache.invalidation import Invalidation
 from radixkv.server.prompt_cache.named import NamedCaches
 from radixkv.server.prompt_cache.offboarding import Offboarding
 from radixkv.server.prompt_cache.pins import PinManager, PinRequest
+from radixkv.server.prompts import Prompts
 from radixkv.server.state import ServerState
 from radixkv.tenancy import breakpoints, named
 from radixkv.tenancy.holds import Hold
@@ -40,16 +41,17 @@ _CHAT = ("/v1/chat/completions", "/v1/messages", "/v1/messages/count_tokens")
 _NAMING = (*_CHAT, "/v1/responses")
 _READINESS = ("/health", "/health_generate", "/ready")
 _NO_TOKENS = re.compile(rb'"max_tokens"\s*:\s*0')
-_BILLING_NAME = billing_line.NAME.encode()
 _SWEEP_S = 0.5
 
 
 class PromptCache:
-    def __init__(self, app: FastAPI, server: ServerState, prefixes: Prefixes, admission: Admission) -> None:
+    def __init__(
+        self, app: FastAPI, server: ServerState, prefixes: Prefixes, admission: Admission, prompts: Prompts
+    ) -> None:
         """Adds its routes and its layer to the app. Raises OSError or sqlite3.Error."""
         self._server, settings = server, server.settings
         self._file = file = HoldsFile(settings.state / "holds.sqlite")
-        self._prefixes, self._drops_billing_line = prefixes, server.drops_billing_line
+        self._prefixes, self._prompts = prefixes, prompts
         self._manager = manager = (
             HoldManager(settings, file, server.channel.tell) if settings.kv_cache.mode == "prod" else None
         )
@@ -165,10 +167,9 @@ class PromptCache:
             cache = self._named.find(name)
             owner.memory_only |= cache.memory_only
             owner.replace_body(cache.completed(owner.body, owner.api))
+        await self._prompts.prepare(owner)
         if self._manager is None:
             return  # outside prod the rest are hints that change nothing, and so cannot be wrong
-        if self._drops_billing_line and _BILLING_NAME in owner.raw.lower() and owner.body:
-            owner.replace_body(billing_line.drop_from_request(owner.body))
         if owner.path == "/v1/messages" and _NO_TOKENS.search(owner.raw):
             _allow_no_tokens(owner)
         if b"cache" in owner.raw and (body := owner.body):
