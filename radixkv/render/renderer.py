@@ -122,7 +122,7 @@ def _responses_prompt(responses: OpenAIServingResponses, body: JsonObject) -> st
     earlier = responses.response_store.get(request.previous_response_id)
     if request.previous_response_id and earlier is None:
         raise ValueError("there is no response with that previous_response_id")
-    if responses._translates_tools:
+    if any(getattr(responses, name, None) for name in ("_translates_tools", "_tool_adapter_cls")):  # 0.5, 1.0
         raise ValueError("SGLang rewrites this model's Responses requests only as it answers them")
     if responses.use_harmony:
         return responses._make_request_with_harmony(request, earlier)[2][0]
