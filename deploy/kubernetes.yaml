@@ -15,8 +15,8 @@ data:
       admin-api-key: ${RADIXKV_ADMIN_KEY}
     kv-cache:
       tiers: [gpu, host-memory, nvme, remote]
-      gpu: {size: 48GiB}  # fits an 80 GB GPU; on a larger one, raise it together with host-memory
-      host-memory: {size: 96GiB}  # must exceed the GPU pool
+      gpu: {size: 48GiB}  # fits an 80 GB GPU; raise it on a larger one
+      host-memory: {size: 96GiB}
       nvme: {path: /data/kv, size: 900GiB}
       remote: {url: "valkey://radixkv-valkey:6379", password: "${VALKEY_PASSWORD}"}
       shutdown-timeout-s: 30

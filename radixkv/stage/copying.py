@@ -38,15 +38,19 @@ class _Made(msgspec.Struct):
 
 
 def needed(hosts: list[Host], kind: str) -> list[Host]:
-    """Leaves out each replica that is down or behind, if another speaks for its records of this kind."""
-    models = {host.status.model for host in hosts if host.caught_up and kind in host.status.records}
+    """The replicas to ask about records of this kind: all but those that another can speak for."""
+    current = [host for host in hosts if host.caught_up and kind in host.status.records]
+    models = {host.status.model for host in current}
+    digests = {host.status.records[kind] for host in current if host.state == "ready"}
 
     def is_covered(host: Host) -> bool:
+        if host.caught_up:  # one that is draining may end at any moment
+            return host.state == "draining" and host.status.records.get(kind) in digests
         if not host.status.model:  # we have never heard from it
             return bool(models)
         return host.status.model in models and kind in host.status.records
 
-    return [host for host in hosts if host.caught_up or not is_covered(host)]
+    return [host for host in hosts if not is_covered(host)]
 
 
 class Copier:

@@ -360,6 +360,26 @@ def test_the_lists_of_named_caches_are_merged_into_pages(router, a, b):
     assert page == {"cachedContents": [{"name": "1"}, {"name": "2"}], "nextPageToken": "2"}
 
 
+def test_a_replica_that_is_down_or_draining_is_not_asked_for_caches_that_another_has(rig):
+    stubs = [rig.stub(name, records={"named": "same"}) for name in "abc"]
+    for stub in stubs:
+        stub.answer = answering(404)
+    router = rig.router(*stubs)
+    stubs[0].stop()
+    stubs[1].status.state = "draining"
+    eventually(lambda: [host.state for host in router.hosts.values()] == ["down", "draining", "ready"])
+    eventually(lambda: router.hosts["b"].caught_up and router.hosts["c"].caught_up)
+    assert (router.get("/v1/cachedContents/c1").status_code, stubs[1].seen) == (404, [])
+    stubs[2].answer = answering(200, {"cachedContents": [{"name": "1"}]})
+    assert router.get("/v1/cachedContents").json() == {"cachedContents": [{"name": "1"}]}
+
+
+def test_a_tenants_usage_is_never_that_of_only_some_replicas(router, a):
+    a.stop()
+    reply = router.get("/v1/usage")
+    assert (reply.status_code, reply.json()["error"]["message"][:16]) == (502, "a did not answer")
+
+
 def test_the_routers_own_routes_and_naming_a_replica_need_the_admin_key(router, b):
     named = {"x-radixkv-replica": "b"}
     for path, headers in (("/radixkv/stats", {}), ("/metrics", {}), ("/v1/models", named)):
