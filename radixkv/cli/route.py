@@ -133,7 +133,7 @@ def _add_shadowing(router: Router, file: Path) -> None:
     capacities: dict[str, int] = {}
     for tier, section in (("gpu", cache.gpu), ("host-memory", cache.host_memory), ("nvme", cache.nvme)):
         size, token_bytes = section.size, known.on(tier).token_bytes
-        # Host memory repeats the GPU's contents, so it can stand for a GPU pool of unknown size.
+        # A GPU pool of unknown size is left out, which can only understate the hits.
         if tier not in cache.tiers or (tier == "gpu" and size is None and "host-memory" in cache.tiers):
             continue
         if size is None or (size.unit == "bytes" and not token_bytes):

@@ -19,7 +19,7 @@ from radixkv.core import wire
 from radixkv.stage import control, totals
 from radixkv.stage.broadcast import broadcast, is_for_all
 from radixkv.stage.copying import Copier
-from radixkv.stage.hosts import RETRY_S, Host, follow
+from radixkv.stage.hosts import Host, follow
 from radixkv.stage.keying import Keying
 from radixkv.stage.members import Members
 from radixkv.stage.proxy import Canary, Proxy
@@ -67,21 +67,13 @@ class Router:
             following = partial(follow, session=self._session, admin=self._admin, router=self._proxy.number)
             members = Members(self.hosts, self.services, following)
             self._control = control.Control(members, self._proxy, self.supervisor)
-            jobs = (members.run(), self._copier.run(), self._load_tokenizers())
-            tasks = [asyncio.create_task(job) for job in jobs]
+            tasks = [asyncio.create_task(job) for job in (members.run(), self._copier.run())]
             yield
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)
         if self.shadowing:
             self.shadowing.close()
-
-    async def _load_tokenizers(self) -> None:
-        while True:
-            for host in self.hosts:
-                if host.state == "ready" and not host.foreign:
-                    self._keying.load(host)
-            await asyncio.sleep(RETRY_S)
 
     async def _handle(self, request: web.Request) -> web.StreamResponse:
         path, name = request.path.rstrip("/"), request.headers.get(REPLICA_HEADER)
@@ -96,8 +88,7 @@ class Router:
         if name is not None and named is None:
             return refusal(request, 404, f"{REPLICA_HEADER} names no replica; `radixkv hosts` lists them")
         if name is None and path in ("/health", "/ready"):
-            ready = any(map(self._keying.knows, self._proxy.ready()))
-            return web.Response() if ready else refusal(request, 503, "no replica is ready")
+            return web.Response() if self._proxy.ready() else refusal(request, 503, "no replica is ready")
         if name is None and own and path != control.ROUTE:
             return await self._own(path)
         try:
@@ -127,7 +118,10 @@ class Router:
         if named is None and path.startswith(_OF_ONE_REPLICA):
             return refusal(request, 400, f"this is for one replica; name it in the header {REPLICA_HEADER}")
         if named is None and is_for_all(request) and (replicas := [h for h in self.hosts if not h.foreign]):
-            return await broadcast(call, replicas)
+            replies = await broadcast(call, replicas)
+            if path == "/radixkv/reload" and replies.status not in (401, 403):
+                self._keying.forget_roots()
+            return replies
         read = partial(read_request, path, request.headers, call.body)
         wanted = await asyncio.to_thread(read) if len(call.body) > _INLINE_BYTES else read()
         reply = await self._proxy.send(call, wanted, named)
