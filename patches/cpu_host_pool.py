@@ -1,10 +1,11 @@
 """Target: the MHA and MLA host pools' construction and copies.
 
 Reason: they pin memory and call CUDA kernels. Unpinned, the pool is still a page-aligned mapping,
-as direct I/O needs.
+as direct I/O needs. They also insist on 10 GiB of free memory to spare, which a laptop may not have.
 """
 
 import torch
+from sglang.srt.mem_cache.pool_host import base
 from sglang.srt.mem_cache.pool_host.base import HostKVCache
 from sglang.srt.plugins.hook_registry import HookType, plugin_hook
 
@@ -13,6 +14,8 @@ from radixkv.engine.cpu.copies import copy_rows
 POOLS = "sglang.srt.mem_cache.pool_host"
 MHA = f"{POOLS}.mha.MHATokenToKVPoolHost"
 MLA = f"{POOLS}.mla.MLATokenToKVPoolHost"
+
+base.HICACHE_HOST_MEMORY_RESERVE_BYTES = 1 << 30
 
 
 @plugin_hook(f"{POOLS}.base.HostKVCache.__init__", HookType.BEFORE)

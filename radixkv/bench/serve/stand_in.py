@@ -50,6 +50,7 @@ def note(scale: Scale) -> str:
     return (
         f"Every figure is modelled, and no GPU ran. The scheduler and the caches are real. Forward passes, "
         f"copies and disk reads took the times of {NAME}; the scheduler's CPU time and disk writes were "
-        f"free. Times and rates are that GPU's. Each token counted here stands for "
-        f"{gpu_of(scale).tokens_each:.0f}, in answers too."
+        f"free. Times and rates are that GPU's, though the HTTP path's share of a time counts "
+        f"{modelled.SPEED}-fold. Each token counted here stands for {gpu_of(scale).tokens_each:.0f}, "
+        "in answers too."
     )
