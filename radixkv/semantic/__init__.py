@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 
-_LIBRARIES = ("faiss", "sentence_transformers", "snowballstemmer")
+_LIBRARIES = ("faiss", "sentence_transformers", "snowballstemmer", "spellchecker")
 
 
 class EmbedderError(Exception):

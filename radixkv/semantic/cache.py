@@ -94,6 +94,10 @@ class AnswerCache:
             entry = Entry(question.scope, question.text, answer, request_id, self._clock() + ttl_s)
             self._thread.submit(self._put, namespace, entry, lookup.vector)
 
+    def set_ttls(self, ttls_s: Mapping[str, float]) -> None:
+        """Replaces the namespaces' lifetimes, for the answers that are stored from now on."""
+        self._ttls_s = ttls_s
+
     def expire(self) -> None:
         """Drops the answers that have expired. Lookups do so too, so only an idle server needs this."""
         self._thread.submit(lambda: self._shelf.expire(self._clock()))

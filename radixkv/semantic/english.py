@@ -1,5 +1,9 @@
 """The word lists behind the guards."""
 
+from spellchecker import SpellChecker
+
+DICTIONARY = SpellChecker(language="en")
+
 
 def _words(text: str) -> frozenset[str]:
     return frozenset(text.split())
@@ -13,6 +17,8 @@ def _classes(text: str) -> dict[str, int]:
 NEGATIONS = _words(
     "no not never none nothing nobody nowhere neither nor without except non another avoid stop"
 )
+# Other languages negate with these, and the dictionary takes them for English.
+FALSE_FRIENDS = _words("con ez la lam mai mat ne ni nu pas sans sem sin")
 
 NUMBERS = {
     word: str(value)

@@ -17,6 +17,8 @@ from radixkv.semantic.embedder import Embedder
 
 _MOST_SHARED_WORDS = 5
 _SYNONYM_COSINE = 0.8
+_LONGEST_SYMBOL = 3
+_MOST_FOREIGN_SHARE = 1 / 3
 
 _CONTRACTIONS = [
     (re.compile(pattern, re.IGNORECASE), full)
@@ -53,23 +55,40 @@ class _Wording:
         self.literals: list[str] = []
         self.words: list[str] = []
         self.names: set[str] = set()
-        starts_sentence = True
+        self.spellings: list[str] = []  # the words, with their capitals unless grammar explains them
+        starts_sentence, follows_number = True, False
         for token in _TOKEN.finditer(text):
             kind, word = token.lastgroup, token[0].lower()
             if kind == "number" or word in english.NUMBERS:
                 self.numbers.append(english.NUMBERS.get(word, word.replace(" ", "")))
             elif kind == "word":
                 self.words.append(word)
+                explained = question.isupper() or (starts_sentence and token[0].istitle())
+                self.spellings.append(_spelling(token[0], explained and not follows_number))
                 if word != "i" and not (token[0].islower() or (starts_sentence and token[0].istitle())):
                     self.names.add(_stem(word))
             elif kind != "stop":
                 self.literals.append(token[0])
-            starts_sentence = kind == "stop"
+            starts_sentence, follows_number = kind == "stop", kind == "number" or word in english.NUMBERS
         self.stems = [_stem(word) for word in self.words]
         self.content = {_stem(word) for word in self.words if word not in english.FILLERS}
 
     def groups(self, classes: Mapping[str, int]) -> set[int]:
         return {classes[word] for word in self.words if word in classes}
+
+
+def _is_english(word: str) -> bool:
+    return word in english.DICTIONARY and word not in english.FALSE_FRIENDS
+
+
+def _spelling(word: str, explained: bool) -> str:
+    """The word in lower case, unless it may be a symbol or a unit, whose case is part of its meaning."""
+    lower = word.lower()
+    if len(word) > _LONGEST_SYMBOL:
+        ordinary = _is_english(lower) and (word.istitle() or word.isupper())
+    else:
+        ordinary = word == "I" or (explained and (lower in english.FILLERS or len(word) == _LONGEST_SYMBOL))
+    return lower if ordinary else word
 
 
 def _negation(a: _Wording, b: _Wording) -> bool:
@@ -126,6 +145,21 @@ def _detail(a: _Wording, b: _Wording) -> bool:
     return len(a.content & b.content) > _MOST_SHARED_WORDS and not a.content <= set(b.stems)
 
 
+def _case(a: _Wording, b: _Wording) -> bool:
+    """Whether a word that both have is written in another case, as in mW and MW."""
+    cased = {word.lower() for word in a.spellings if word != word.lower()} & set(b.words)
+    ours, theirs = ([word for word in side.spellings if word.lower() in cased] for side in (a, b))
+    return ours != theirs
+
+
+def _language(a: _Wording, b: _Wording) -> bool:
+    """Whether a question is not English, or differs in a word that is not. Any such word may negate it."""
+    foreign = [word for word in a.words if not _is_english(word)]
+    return len(foreign) > _MOST_FOREIGN_SHARE * len(a.words) or any(
+        a.words.count(word) != b.words.count(word) for word in foreign
+    )
+
+
 _GUARDS: dict[str, Callable[[_Wording, _Wording], bool]] = {
     "number": lambda a, b: a.numbers != b.numbers,
     "literal": lambda a, b: a.literals != b.literals,
@@ -135,6 +169,8 @@ _GUARDS: dict[str, Callable[[_Wording, _Wording], bool]] = {
     "order": _order,
     "grammar": _grammar,
     "detail": _detail,
+    "case": _case,
+    "language": _language,
 }
 NAMES = (*_GUARDS, "substitution")
 
@@ -152,6 +188,8 @@ def _replaced(a: _Wording, b: _Wording) -> list[str] | None:
 
 def objection(stored: str, asked: str, embedder: Embedder) -> str | None:
     """The first guard that tells the two questions apart."""
+    if unicodedata.normalize("NFC", stored.strip()) == unicodedata.normalize("NFC", asked.strip()):
+        return None
     a, b = _Wording(stored), _Wording(asked)
     for name, differ in _GUARDS.items():
         if differ(a, b) or differ(b, a):

@@ -11,6 +11,7 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from radixkv.config import Settings
 from radixkv.config.roles import PAIR_HEADER
 from radixkv.semantic import wire
 from radixkv.semantic.question import Question, read_question
@@ -66,6 +67,8 @@ class SemanticCacheMiddleware:
         if choice not in ("on", "off"):
             await refusal(scope, 400, f"{HEADER} must be `on` or `off`")(scope, receive, send)
             return
+        if wants_fresh_answer(headers, self._cache.settings.ttl):
+            choice = "off"
         question = None
         for_engine = opened.prefill_only or any(name.startswith(_ENGINE_HEADERS) for name in headers)
         if choice == "on" and not for_engine:
@@ -111,6 +114,17 @@ class SemanticCacheMiddleware:
         return record
 
 
+def wants_fresh_answer(headers: Headers, ttl_s: float) -> bool:
+    """Whether the request's cache directives rule out an answer that may be `ttl_s` old, or keeping one."""
+    for directive in ",".join(headers.getlist("cache-control") + headers.getlist("pragma")).split(","):
+        name, _, value = (part.strip(' \t"') for part in directive.lower().partition("="))
+        if name in ("no-cache", "no-store"):
+            return True
+        if name == "max-age" and not (value.isdecimal() and float(value) >= ttl_s):
+            return True
+    return False
+
+
 def _answer(opened: RequestContext, body: bytes) -> wire.Answer | None:
     # The engine's own word, since /v1/messages reports an aborted answer as `end_turn`.
     if opened.finish_reason not in ("stop", "length"):
@@ -135,6 +149,10 @@ def _replay(opened: RequestContext, answer: wire.Answer) -> Response:
     return response
 
 
+def _ttls_s(settings: Settings) -> dict[str, float]:
+    return {name: limits.ttl_s for name, limits in settings.namespaces.items() if limits.ttl_s}
+
+
 def install(app: FastAPI, server: ServerState) -> None:
     """Adds the semantic cache, if it is on. Raises EmbedderError."""
     settings = server.settings
@@ -147,8 +165,7 @@ def install(app: FastAPI, server: ServerState) -> None:
     # On a CPU the scheduler is forked from this thread, and would hang if OpenMP had ever run on it.
     with ThreadPoolExecutor(1) as loader:
         embedder = loader.submit(Embedder, settings.semantic_cache.model).result()
-    ttls_s = {name: limits.ttl_s for name, limits in settings.namespaces.items() if limits.ttl_s}
-    cache = AnswerCache(settings.semantic_cache, embedder, ttls_s)
+    cache = AnswerCache(settings.semantic_cache, embedder, _ttls_s(settings))
 
     async def expire() -> None:
         while True:
@@ -156,6 +173,7 @@ def install(app: FastAPI, server: ServerState) -> None:
             cache.expire()
 
     server.on_ready(expire)
+    server.on_settings(lambda changed: cache.set_ttls(_ttls_s(changed)))
     server.on_invalidate(cache.clear)
     server.stats.add_section("semantic", cache.stats)
     app.add_middleware(SemanticCacheMiddleware, server=server, cache=cache)

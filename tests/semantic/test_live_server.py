@@ -113,6 +113,7 @@ def test_one_answer_serves_plain_and_streamed_requests(server, answer, streamed,
 def test_what_must_not_hit(server):
     text = "Where is parcel 7781?"
     assert outcome(server, text, headers={HEADER: "Off"}) == "opted_out"
+    assert outcome(server, text, headers={"cache-control": "no-cache"}) == "opted_out"
     assert [outcome(server, text), outcome(server, text)] == ["miss", "hit"]
     assert outcome(server, text, headers={HEADER: "off"}) == "opted_out"
     assert outcome(server, "Where is parcel 7718?") == "number"

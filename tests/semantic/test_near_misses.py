@@ -6,12 +6,14 @@ import pytest
 from click.testing import CliRunner
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from starlette.datastructures import Headers
 
 from radixkv.bench import semantic as bench
 from radixkv.config.semantic import SemanticCache
 from radixkv.semantic import EmbedderError
 from radixkv.semantic.embedder import Embedder
 from radixkv.semantic.guards import objection
+from radixkv.server.semantic_cache import wants_fresh_answer
 
 STORY = "Our nightly export job reads customer records from the primary database and writes them to a bucket."
 
@@ -39,6 +41,22 @@ STORY = "Our nightly export job reads customer records from the primary database
         ("grammar", "Why did Rome fall?", "When did Rome fall?"),
         ("grammar", "Who is the mayor?", "Who was the mayor?"),
         ("substitution", "what is the capital of peru", "what is the capital of chile"),
+        ("case", "Express 3 mV in volts", "Express 3 MV in volts"),
+        ("case", "Is 100Mb enough for a film?", "Is 100MB enough for a film?"),
+        ("case", "How many joules are in a cal?", "How many joules are in a Cal?"),
+        ("case", "Is 50 Mbps a fast line?", "Is 50 MBps a fast line?"),
+        ("case", "How many mW make up a MW?", "How many MW make up a mW?"),
+        ("case", "Is CO a metal?", "Is Co a metal?"),
+        ("case", "MW to watts", "mW to watts"),
+        ("language", "Welke treinen rijden vandaag?", "Welke treinen rijden vandaag niet?"),
+        ("language", "Które grzyby są jadalne?", "Które grzyby nie są jadalne?"),
+        ("language", "Πώς ανοίγω την πόρτα;", "Πώς κλείνω την πόρτα;"),
+        ("language", "Comment changer mon code ?", "Comment ne pas changer mon code ?"),
+        (
+            "language",
+            "What does this mean in English: ich darf",
+            "What does this mean in English: ich darf nicht",
+        ),
         ("detail", f"{STORY} Why is it slow?", f"{STORY} Why is it slow under load?"),
     ],
 )
@@ -52,6 +70,9 @@ def test_a_near_miss_is_refused_either_way_round(embedder, guard, a, b):
         ("What is the capital of Peru?", "  WHAT'S THE CAPITAL OF PERU\r\n"),
         ("How do I rename a branch?", "Please tell me how I can rename a branch."),
         ("Name four rivers", "Name 4 rivers"),
+        ("Welke treinen rijden vandaag?", " Welke treinen rijden vandaag?\n"),
+        ("How do I express 3 mV in volts?", "how can i express 3 mV in volts"),
+        ("How do I restart nginx on a server?", "How can I restart nginx on a server?"),
         ("Fares from Oslo to Bergen", "Fares to Bergen from Oslo"),
         ("Which is the biggest lake?", "Which is the largest lake?"),
     ],
@@ -64,6 +85,23 @@ def test_a_rewording_passes(embedder, a, b):
 @given(st.text())
 def test_any_text_passes_against_itself(embedder, text):
     assert objection(text, text, embedder) is None
+
+
+@pytest.mark.parametrize(
+    ("lines", "fresh"),
+    [
+        ([("cache-control", "No-Cache")], True),
+        ([("cache-control", "no-transform"), ("cache-control", "private ,no-store")], True),
+        ([("pragma", "no-cache")], True),
+        ([("cache-control", "max-age=0")], True),
+        ([("cache-control", "max-age=soon")], True),
+        ([("cache-control", 'max-age="3600", no-transform')], False),
+        ([], False),
+    ],
+)
+def test_cache_directives_can_ask_for_a_fresh_answer(lines, fresh):
+    headers = Headers(raw=[(name.encode(), value.encode()) for name, value in lines])
+    assert wants_fresh_answer(headers, ttl_s=3600) == fresh
 
 
 def test_a_question_that_the_model_cannot_read_whole_has_no_vector(embedder):
