@@ -256,7 +256,7 @@ class RequestState:
                 break
             runs.append(node.state.keys)
         if sum(map(len, runs)) > len(self.keys):
-            self.keys = np.concatenate(runs)
+            self.keys = np.concatenate(runs) if len(runs) > 1 else runs[0]
 
 
 class Request(Protocol):

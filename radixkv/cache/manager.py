@@ -5,6 +5,7 @@ import math
 from array import array
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -45,6 +46,7 @@ from radixkv.store import StoreError
 logger = logging.getLogger(__name__)
 
 _MOST_OPEN_VISITS = 16_384
+_root_key = lru_cache(8)(block_keys.root)  # most requests have the root of a recent one
 
 
 class Transfers(NamedTuple):
@@ -231,7 +233,7 @@ class CacheManager:
         self.index.holds.put(name, block_id, until_s, min(LEVELS[tier or "nvme"], lowest))
 
     def root_key(self, client_key: str, salt: str | None, lora_id: str | None) -> bytes:
-        return block_keys.root(self.identity, client_key, salt, self.engine.adapter_digest(lora_id))
+        return _root_key(self.identity, client_key, salt, self.engine.adapter_digest(lora_id))
 
     def matched_path(self, prefix: TokenPrefix) -> list[Node]:
         """The nodes that hold KV of such a prompt."""

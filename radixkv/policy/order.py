@@ -1,8 +1,8 @@
 """The order in which one tier's evictable leaves go."""
 
 import math
+from bisect import bisect_left, insort
 from collections.abc import Hashable, Iterable
-from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,7 +31,7 @@ class _Queue:
     __slots__ = ("candidates", "entries", "fresh_until_s", "lowest")
 
     def __init__(self) -> None:
-        self.entries = SortedList()
+        self.entries: list[_Entry] = []  # sorted
         self.candidates: list[tuple[float, _Entry]] = []  # with their scores, oldest first
         self.lowest = 0.0
         self.fresh_until_s = -math.inf
@@ -47,7 +47,8 @@ class _Queue:
             return
         others = [youngest]
         if len(self.entries) > 2 and (trough := low + int(scores[row, low : high + 1].argmin())) < high:
-            others[:0] = islice(self.entries.irange((now_s - EDGES_S[trough + 1], 0)), 1)
+            first = bisect_left(self.entries, (now_s - EDGES_S[trough + 1], 0))
+            others[:0] = self.entries[first : first + 1]
         for entry in others:
             age = age_bin(now_s - entry.time_s)
             self.fresh_until_s = min(self.fresh_until_s, entry.time_s + EDGES_S[age + 1])
@@ -57,7 +58,7 @@ class _Queue:
 
 
 class Policy:
-    """A queue for each class of blocks, so that no call's cost grows faster than log(leaves)."""
+    """A queue for each class of blocks, so that choosing a leaf never looks at more than a few in each."""
 
     def __init__(self, history: History) -> None:
         self._history = history
@@ -128,9 +129,11 @@ class Policy:
 
     def requeue(self, mark: Mark, row: int, time_s: float) -> None:
         """History's notice that a mark is about to change its class and time."""
-        for queues in list(self._queues.values()):
+        for queues in list(self._queues.values()) if self._entries else ():
             if (queue := queues.get(mark.row)) is not None:
-                for entry in list(queue.entries.irange((mark.time_s,), (mark.time_s, 0))):
+                entries = queue.entries
+                start, stop = bisect_left(entries, (mark.time_s,)), bisect_left(entries, (mark.time_s, 0))
+                for entry in entries[start:stop]:
                     if entry.mark is mark:
                         self._dequeue(entry)
                         self._enqueue(_Entry(time_s, *entry[1:]), row)
@@ -156,14 +159,14 @@ class Policy:
         self._entries[entry.handle] = entry
         queues = self._queues.setdefault(entry.partition, {})
         queue = queues.get(row) or queues.setdefault(row, _Queue())
-        queue.entries.add(entry)
+        insort(queue.entries, entry)
         queue.fresh_until_s = -math.inf
 
     def _dequeue(self, entry: _Entry) -> None:
         del self._entries[entry.handle]
         queues = self._queues[entry.partition]
         queue = queues[entry.mark.row]
-        queue.entries.remove(entry)
+        del queue.entries[bisect_left(queue.entries, entry[:2])]
         queue.fresh_until_s = -math.inf
         if not queue.entries:
             del queues[entry.mark.row]

@@ -1,6 +1,7 @@
 """Host memory beside the GPU pool, on SGLang's own tree, pools and copies."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 
@@ -121,6 +122,26 @@ def test_what_a_waiting_request_needs_is_evicted_last_on_both_levels(is_aborted)
     else:
         rig.ask([9] * GPU_BLOCKS)  # a running request comes first
         assert [rig.run(req) for req in waiting] == [3, 3]
+
+
+def test_finished_copies_are_agreed_on_in_the_managers_exchange_and_only_when_there_are_any(monkeypatch):
+    rig, exchanges = HostRig(GPU_BLOCKS, 32, "nvme"), []
+    two_alike = SimpleNamespace(all_reduce_min=lambda values: exchanges.append(values) or values)
+    rig.manager.ranks.__init__(two_alike, count=2)
+    monkeypatch.setattr(rig.cache, "_all_reduce", lambda *_: pytest.fail("SGLang made an exchange too"))
+    step, counts = rig.step, []
+
+    def counted_step():
+        exchanges.clear()
+        step()
+        counts.append(len(exchanges))
+
+    monkeypatch.setattr(rig, "step", counted_step)
+    prompts = flood(rig, 20)
+    assert rig.ask(prompts[0]) == 4
+    rig.step()
+    rig.step()
+    assert (max(counts), counts[-1]) == (1, 0)
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 
-from radixkv.policy import BlockTree, History, Signals, WriteBudget
+from radixkv.policy import BlockTree, History, Signals, WriteBudget, reuse
 from radixkv.shadow.model import CacheModel
 from radixkv.shadow.simulator import replay
 from radixkv.traces.workloads import scans
@@ -145,3 +145,25 @@ print(evictions.hexdigest(), hashlib.sha256(history.dump()).hexdigest())
 def test_an_unknown_policy_is_named():
     with pytest.raises(ValueError, match="'mru'; choose from lru, lru-frequency"):
         History("mru", 10)
+
+
+def test_learning_reads_a_bounded_part_of_the_ledger_at_each_visit_and_loses_no_count(monkeypatch):
+    history, read, versions = History("lru-frequency", 1000), [], []
+    table, tally = history.table, reuse.tally
+    monkeypatch.setattr(reuse, "_STEP_WAITS", 256)
+    monkeypatch.setattr(reuse, "_HALF_LIFE_VISITS", float("inf"))
+    monkeypatch.setattr(reuse, "tally", lambda *args: read.append(len(args[1])) or tally(*args))
+    reused, close = [], table.close
+
+    def note_reuse(mark, blocks, now_s, **outcome):
+        reused.append(blocks * mark.unit * outcome["reused"])
+        close(mark, blocks, now_s, **outcome)
+
+    monkeypatch.setattr(table, "close", note_reuse)
+    for number in range(3000):
+        read.clear()
+        history.begin(np.array([1 + number // 2], np.uint64), number)
+        assert number < 300 or sum(read) <= 256
+        versions.append(table.version)
+    assert versions[-1] > versions[-200]
+    assert table.counts(3000)[0].sum() == pytest.approx(sum(reused))
