@@ -86,6 +86,10 @@ def check_body(body: JsonObject, model: ModelLimits) -> None:
         raise ValueError("the request, counted once for each of its prompts and samples, is over 1 GiB")
 
 
+def check_named_cache(body: JsonObject, model: ModelLimits) -> None:
+    model.check_length("contents", _TextSize().of(body))
+
+
 def check_sequences(prompts: int, samples: int) -> None:
     if prompts * samples > MOST_SEQUENCES:
         raise ValueError(f"the request's prompts times its samples is over the limit of {MOST_SEQUENCES:,}")

@@ -5,6 +5,7 @@ batch. That happens before the scheduler is involved, so sending the request aga
 """
 
 import logging
+import re
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from contextvars import ContextVar
@@ -17,8 +18,9 @@ from radixkv.config import Settings
 from radixkv.engine.http import validation
 from radixkv.server import context
 from radixkv.server.errors import refusal
-from radixkv.server.limits import PROMPT_ROUTES
+from radixkv.server.limits import PROMPT_ROUTES, check_named_cache
 from radixkv.server.middleware import ContextMiddleware
+from radixkv.tenancy import named
 
 logger = logging.getLogger(__name__)
 
@@ -27,6 +29,8 @@ _UNREADABLE = "SGLang cannot read this request"
 _VALUE_ERRORS = (ArithmeticError, AssertionError, AttributeError, LookupError, RecursionError, TypeError)
 _DEAD_END = "Grammar accept_token failed"
 _NO_WAY_ON = "the request's grammar or schema allows no token at this point of the answer"
+# A stream of the Responses API gives every failure this code. Inside a string the quotes would be escaped.
+_SERVERS_FAULT = re.compile(rb'"code": ?"server_error"')
 _OLLAMA_ROUTES = ("/api/chat", "/api/generate")  # their streams have no way to report an error
 
 
@@ -36,7 +40,7 @@ class _Exchange:
     def __init__(self, path: str, scope: Scope, receive: Receive, send: Send) -> None:
         self._path, self._scope, self._receive, self._send = path, scope, receive, send
         self._held: Message | None = None
-        self.reached_engine = self.started = self.ended = False
+        self.reached_engine = self.refused = self.started = self.ended = False
 
     async def send(self, message: Message) -> None:
         if message["type"] == "http.response.start" and (
@@ -51,12 +55,18 @@ class _Exchange:
         self.started = True
         if held is not None:
             await self._send(held)
+        if self._path == "/v1/responses" and (self.refused or not self.reached_engine):
+            self._blame_request(message)
         self.ended = message["type"] == "http.response.body" and not message.get("more_body")
         await self._send(message)
 
     async def refuse(self, cause: str) -> None:
         self.started = self.ended = True
         await refusal(self._scope, 400, cause)(self._scope, self._receive, self._send)
+
+    def _blame_request(self, message: Message) -> None:
+        if message.get("more_body"):  # only a stream may change its length
+            message["body"] = _SERVERS_FAULT.sub(b'"code":"invalid_prompt"', message["body"])
 
     def _is_misread(self, start: Message) -> bool:
         return start["status"] == 500 and not self.reached_engine
@@ -68,13 +78,15 @@ _exchange: ContextVar[_Exchange | None] = ContextVar("radixkv_exchange", default
 def _checking(app: ASGIApp) -> ASGIApp:
     async def check(scope: Scope, receive: Receive, send: Send) -> None:
         owner, answer = context.current.get(), app
-        if owner is not None and owner.path in PROMPT_ROUTES:
-            try:
+        try:
+            if owner is not None and owner.path in PROMPT_ROUTES:
                 if owner.body is None:
                     raise ValueError("the request's body is not a JSON object")
                 validation.check_body(owner.path, owner.body)
-            except ValueError as error:
-                answer = refusal(scope, 400, str(error))
+            elif owner is not None and owner.path in named.ROUTES and owner.body:
+                check_named_cache(owner.body, validation.model_limits())
+        except ValueError as error:
+            answer = refusal(scope, 400, str(error))
         await answer(scope, receive, send)
 
     return check
@@ -113,17 +125,20 @@ async def blaming_the_request(outputs: AsyncGenerator) -> AsyncGenerator:
         async with aclosing(outputs):
             async for output in outputs:
                 reason = output["meta_info"].get("finish_reason") if isinstance(output, dict) else None
-                if reason and exchange and _DEAD_END in (reason.get("message") or ""):
-                    raise ValueError(_NO_WAY_ON)
+                if reason and exchange:
+                    exchange.refused |= reason.get("status_code") == 400
+                    if _DEAD_END in (reason.get("message") or ""):
+                        raise ValueError(_NO_WAY_ON)
                 yield output
-    except HTTPException as error:
-        if exchange and _DEAD_END in str(error.detail):
-            raise ValueError(_NO_WAY_ON) from None
-        raise
-    except _VALUE_ERRORS as error:
-        if exchange is None or owner is None or owner.prompts:
+    except Exception as error:
+        if exchange is None or owner is None:
             raise
-        raise ValueError(_unreadable(error)) from None
+        if isinstance(error, HTTPException) and _DEAD_END in str(error.detail):
+            error = ValueError(_NO_WAY_ON)
+        elif isinstance(error, _VALUE_ERRORS) and not owner.prompts:
+            error = ValueError(_unreadable(error))
+        exchange.refused = isinstance(error, ValueError)
+        raise error from error.__cause__
 
 
 def _unreadable(error: Exception) -> str:

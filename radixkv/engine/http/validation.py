@@ -75,6 +75,8 @@ def check_body(path: str, body: JsonObject) -> None:
 def check_request(obj: GenerateReqInput, vocabulary: int) -> None:
     """Checks a request before SGLang has read it, and clears the fields that only SGLang may set."""
     check_field("input_ids", obj.input_ids, vocabulary, TOKEN_IDS)
+    # An embedding request's body has not been checked, and SGLang tokenises it before it refuses it.
+    model_limits().check_length("text", max(map(len, _each(obj.text)), default=0))
     if not isinstance(obj, GenerateReqInput):
         return
     owner = context.current.get()
