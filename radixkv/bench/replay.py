@@ -1,4 +1,4 @@
-"""A scaled-down trace against live servers: both policies, stock SGLang, and the simulator's forecast."""
+"""A scaled-down trace against live servers and their forecasts: stock SGLang, HiCache and both policies."""
 
 import itertools
 import json
@@ -13,13 +13,17 @@ from rich.progress import track
 
 from radixkv.config.geometry import DEFAULT_BLOCK_TOKENS
 from radixkv.config.json_types import JsonObject
+from radixkv.core.layout import KvLayout
 from radixkv.harness import options, seeded
 from radixkv.harness.server import Server, merged
 from radixkv.policy import Signals
-from radixkv.shadow.simulator import simulate
+from radixkv.shadow.hicache import HiCacheModel
+from radixkv.shadow.simulator import replay, simulate
 from radixkv.traces.lines import TraceError
 from radixkv.traces.reader import read_trace
 from radixkv.traces.request import TraceRequest
+
+_SERVERS = ("stock", "hicache", "lru", "lru-frequency")
 
 
 def scale_down(requests: list[TraceRequest], one_in: int, merge: int) -> list[np.ndarray]:
@@ -59,6 +63,10 @@ def _replay(server: Server, paths: list[np.ndarray], label: str) -> tuple[float,
 @click.option(
     "--capacity-blocks", type=click.IntRange(16, 1 << 20), required=True, help="Of the scaled trace."
 )
+@click.option(
+    "--host-memory-blocks", type=click.IntRange(16, 1 << 20), help="Adds host memory, and a HiCache server."
+)
+@click.option("--server", "servers", type=click.Choice(_SERVERS), multiple=True, help="[default: all]")
 @click.option("--one-in", type=click.IntRange(1), default=8, show_default=True, help="Conversations kept.")
 @click.option("--merge", type=click.IntRange(1), default=1, show_default=True, help="Blocks made into one.")
 @click.option("--requests", "most", type=click.IntRange(1), default=1500, show_default=True)
@@ -67,6 +75,8 @@ def _replay(server: Server, paths: list[np.ndarray], label: str) -> tuple[float,
 def command(
     trace: Path,
     capacity_blocks: int,
+    host_memory_blocks: int | None,
+    servers: tuple[str, ...],
     one_in: int,
     merge: int,
     most: int,
@@ -74,6 +84,8 @@ def command(
     scratch: Path | None,
 ) -> None:
     """Hit ratios of live servers on a slice of TRACE, as JSON. Each block becomes 16 tokens."""
+    if "hicache" in servers and not host_memory_blocks:
+        raise options.Refusal("--server hicache needs --host-memory-blocks")
     try:
         paths = scale_down(read_trace(trace).requests, one_in, merge)
     except TraceError as error:
@@ -84,15 +96,37 @@ def command(
     # The running request needs one more block, for its last token.
     pool_tokens = (capacity_blocks + 1) * DEFAULT_BLOCK_TOKENS
     base = merged(options.model_settings("seeded", flags), {"sglang": {"max-total-tokens": pool_tokens}})
+    capacities = {"gpu": capacity_blocks} | (
+        {"host-memory": host_memory_blocks} if host_memory_blocks else {}
+    )
     result: JsonObject = {"requests": len(paths), "blocks": sum(map(len, paths))}
     with options.scratch_folder(scratch, "replay") as folder:
-        for name in ("stock", "lru", "lru-frequency"):
-            settings: JsonObject = {"kv-cache": {"tiers": ["gpu"], "eviction": name}}
-            if name == "stock":
-                settings = {"kv-cache": {"mode": "stock"}, "sglang": {"page-size": DEFAULT_BLOCK_TOKENS}}
-            with Server(merged(base, settings), folder / name) as server:
+        for name in servers or [name for name in _SERVERS if host_memory_blocks or name != "hicache"]:
+            with Server(merged(base, _settings(name, capacities)), folder / name) as server:
                 live, sent = _replay(server, paths, name)
-            result[name] = {"live": live}
-            if name != "stock":
-                result[name]["simulated"] = simulate(sent, {"gpu": capacity_blocks}, name).hit_ratio
+            result[name] = {"live": live, "simulated": _forecast(name, sent, capacities)}
     click.echo(json.dumps(result, indent=2))
+
+
+def _settings(name: str, capacities: dict[str, int]) -> JsonObject:
+    host_blocks = capacities.get("host-memory", 0)
+    if name in ("stock", "hicache"):
+        flags: JsonObject = {"page-size": DEFAULT_BLOCK_TOKENS}
+        if name == "hicache":
+            # SGLang rounds the ratio's product down to pages, and adds one.
+            ratio = (host_blocks - 0.5) / (capacities["gpu"] + 1)
+            flags |= {
+                "enable-hierarchical-cache": True,
+                "hicache-write-policy": "write_back",
+                "hicache-ratio": ratio,
+            }
+        return {"kv-cache": {"mode": "stock"}, "sglang": flags}
+    host = {"host-memory": {"size": f"{host_blocks * DEFAULT_BLOCK_TOKENS} tokens"}} if host_blocks else {}
+    return {"kv-cache": {"tiers": list(capacities), "eviction": name, **host}}
+
+
+def _forecast(name: str, sent: list[TraceRequest], capacities: dict[str, int]) -> float:
+    if name in ("stock", "hicache"):
+        tiers = capacities if name == "hicache" else {"gpu": capacities["gpu"]}
+        return replay(sent, HiCacheModel(tiers, KvLayout.plain(DEFAULT_BLOCK_TOKENS, 1))).hit_ratio
+    return simulate(sent, capacities, name).hit_ratio

@@ -1,10 +1,13 @@
 """`radixkv metrics`: the stats of a server or a stage, as tables."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from time import sleep
 
 import click
+import msgspec
 from rich.console import Group, RenderableType
 from rich.live import Live
 
@@ -13,6 +16,7 @@ from radixkv.cli._stage import expecting_our_format, stats_at
 from radixkv.cli._terminal import BadInput, console, echo_json, plain, table
 from radixkv.config.json_types import JsonObject
 from radixkv.config.size import format_bytes
+from radixkv.shadow import comparison
 from radixkv.stage import totals
 
 _INTERVAL_S = 2
@@ -20,31 +24,32 @@ _INTERVAL_S = 2
 
 @click.command("metrics")
 @click.argument("urls", metavar="[URL]...", nargs=-1)
-@click.option("--watch", is_flag=True, help=f"Refresh every {_INTERVAL_S} seconds until interrupted.")
+@click.option(
+    "--watch", "watching", is_flag=True, help=f"Refresh every {_INTERVAL_S} seconds until interrupted."
+)
 @click.option("--json", "as_json", is_flag=True, help="Print the server's JSON instead.")
-def command(urls: tuple[str, ...], watch: bool, as_json: bool) -> None:
+def command(urls: tuple[str, ...], watching: bool, as_json: bool) -> None:
     """Show a running server's hit rates, tiers and times to first token.
 
     Given a router, or several replicas, it sums them and compares their releases.
     If the server wants an API key, put it in RADIXKV_API_KEY.
     """
-    if watch and as_json:
+    if watching and as_json:
         raise click.UsageError("--watch and --json do not go together")
     servers = [ServerClient(url) for url in urls or ["http://127.0.0.1:30000"]]
     stats = stats_at(servers)
     if as_json:
         echo_json(stats)
-    elif watch:
-        with suppress(KeyboardInterrupt):
-            _watch(servers, stats)
+    elif watching:
+        watch(_view(stats), partial(_refreshed, servers, stats))
     else:
         console().print(_view(stats))
 
 
-def _watch(servers: list[ServerClient], stats: JsonObject) -> None:
+def watch(view: RenderableType, refreshed: Callable[[], RenderableType]) -> None:
+    """Shows a view, and a new one every few seconds, until it is interrupted."""
     screen = console()
-    view = _view(stats)
-    with Live(console=screen, auto_refresh=False) as live:
+    with suppress(KeyboardInterrupt), Live(console=screen, auto_refresh=False) as live:
         while True:
             if screen.is_terminal:
                 live.update(view, refresh=True)
@@ -52,10 +57,17 @@ def _watch(servers: list[ServerClient], stats: JsonObject) -> None:
                 screen.print(view, "")
             sleep(_INTERVAL_S)
             try:
-                before, stats = stats, stats_at(servers)
-                view = Group(_view(stats), "", plain(_since(before, stats)))
+                view = refreshed()
             except BadInput as error:  # a restart should not end the watch
                 view = plain(f"{error.message}; trying again", "red")
+
+
+def _refreshed(servers: list[ServerClient], latest: JsonObject) -> RenderableType:
+    """Fetches the stats again, and keeps them in `latest` for the next refresh."""
+    stats = stats_at(servers)
+    view = Group(_view(stats), "", plain(_since(latest, stats)))
+    latest.update(stats)
+    return view
 
 
 def _since(before: JsonObject, now: JsonObject) -> str:
@@ -73,9 +85,11 @@ def _view(stats: JsonObject) -> RenderableType:
     if stats["mode"] in ("off", "stock"):
         return plain(f"The server is in mode {stats['mode']}, which records nothing.")
     with expecting_our_format():
-        tables = [_tiers(stats), _first_tokens(stats), _misses(stats)]
+        tables = [tier_table(stats), _first_tokens(stats), _misses(stats)]
         if len(stats.get("releases", ())) > 1:
             tables.append(_releases(stats))
+        if stats["mode"] == "shadow":
+            tables += _verdict(stats)
         return Group(*map(plain, _summary(stats)), *(part for shown in tables for part in ("", shown)))
 
 
@@ -102,7 +116,7 @@ def _summary(stats: JsonObject) -> list[str]:
     return [*lines, *stats["engine"].get("notices", ())]
 
 
-def _tiers(stats: JsonObject) -> RenderableType:
+def tier_table(stats: JsonObject) -> RenderableType:
     return table(
         ("Tier", "State", "Hit rate", "Hit tokens", "Used", "Capacity", "Evicted tokens"),
         (
@@ -119,6 +133,15 @@ def _tiers(stats: JsonObject) -> RenderableType:
         ),
         text_columns=2,
     )
+
+
+def _verdict(stats: JsonObject) -> list[RenderableType]:
+    if "hosts" in stats and "comparison" not in stats:
+        return [plain("`radixkv plan` on the router compares radixkv with stock SGLang and HiCache.")]
+    if not (compared := stats.get("comparison", {})).get("verdict"):
+        return []
+    estimates = msgspec.convert(compared["estimates"], dict[str, comparison.Estimate])
+    return [table(comparison.COLUMNS, comparison.rows(estimates)), plain(compared["verdict"], "bold")]
 
 
 def _first_tokens(stats: JsonObject) -> RenderableType:

@@ -15,13 +15,13 @@ from pydantic import ValidationError
 
 from radixkv.cli._server import ServerClient
 from radixkv.cli._terminal import BadInput, console, echo_json, plain, progress_bar, say, table
-from radixkv.cli.simulate import block_tokens_option, load_trace, time_unit_option
+from radixkv.cli.simulate import block_tokens_option, compression_option, load_trace, time_unit_option
 from radixkv.config import Size
-from radixkv.core.model_shape import layout_of
 from radixkv.plan import report, report_text, stage
-from radixkv.plan.model_config import is_same_model, read_model_config
+from radixkv.plan.model_config import engine_for, is_same_model
 from radixkv.plan.options import Assumptions
 from radixkv.plan.sizing import Plan, at_rate, make_plan
+from radixkv.shadow import comparison
 from radixkv.shadow.points import memory_bytes_per_token
 from radixkv.stage.relay import REPLICA_HEADER
 from radixkv.traces.engine import EngineProfile
@@ -30,7 +30,8 @@ from radixkv.traces.reader import parse_trace
 from radixkv.traces.request import Trace
 
 _GPU_SIZE = "48GiB"
-_PREFILL_TOKENS_PER_S = 15_000
+_MOST_BYTES = {"host-memory": 1 << 40, "nvme": 16 << 40}
+_USUAL = comparison.Replica(0, 0)
 _OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
 
 
@@ -46,6 +47,9 @@ class _Given:
     max_host_memory: Size | None
     max_nvme: Size | None
     prefill_tokens_per_s: float | None
+    decode_tokens_per_s: float | None
+    compression: str | None
+    gpu_memory_speed: Size
     host_memory_speed: Size
     nvme_speed: Size
     drive_writes_per_day: float
@@ -94,7 +98,7 @@ def _size_option(name: str, default: str | None, text: str) -> Callable[[FC], FC
         if value is not None and re.fullmatch(r"\s*0+\s*[a-zA-Z/]*\s*", value):
             if not name.startswith("--max-"):
                 raise click.BadParameter("must be above zero")
-            return None
+            return Size.model_construct(amount=0, unit="bytes")
         return None if value is None else _size(value)
 
     return click.option(name, default=default, show_default=True, callback=parse, metavar="SIZE", help=text)
@@ -122,13 +126,26 @@ def _number_option(name: str, default: float | None, text: str, *, least: float 
     "--tp-size", type=click.IntRange(1, 1024), default=1, show_default=True, metavar="N", help="GPUs."
 )
 @_size_option("--gpu-size", None, f"The GPU's KV pool.  [default: the server's, else {_GPU_SIZE}]")
-@_size_option("--max-host-memory", "1TiB", "The most host memory to try; 0 for none.")
-@_size_option("--max-nvme", "16TiB", "The most disk to try; 0 for none.")
+@_size_option(
+    "--max-host-memory",
+    None,
+    "The most to try; 0 for none.  [default: what the server has room for, else 1TiB]",
+)
+@_size_option(
+    "--max-nvme", None, "The most to try; 0 for none.  [default: what the server has room for, else 16TiB]"
+)
+@compression_option
 @_number_option(
     "--prefill-tokens-per-s",
     None,
-    f"A replica's speed.  [default: the server's, else {_PREFILL_TOKENS_PER_S}]",
+    f"A replica's speed.  [default: the server's, else {_USUAL.prefill_tokens_per_s}]",
 )
+@_number_option(
+    "--decode-tokens-per-s",
+    None,
+    f"One request's speed when it runs alone.  [default: the server's, else {_USUAL.decode_tokens_per_s}]",
+)
+@_size_option("--gpu-memory-speed", "2800GB/s", "How fast one GPU reads its own memory.")
 @_size_option("--host-memory-speed", "20GB/s", "Restore speed from host memory.")
 @_size_option("--nvme-speed", "5GB/s", "Restore speed from the drive.")
 @_number_option("--drive-writes-per-day", 1.0, "The drive's endurance, as a write budget.")
@@ -145,7 +162,8 @@ def _number_option(name: str, default: float | None, text: str, *, least: float 
 @click.option("--html", type=_OUTPUT, help="Also write a self-contained page with the curves.")
 @click.option("--svg", type=_OUTPUT, help="Also write the hit-rate plot alone.")
 def command(source: str, as_json: bool, html: Path | None, svg: Path | None, **options: object) -> None:
-    """Simulate each tier at several sizes, and print the kv-cache block that saves the most.
+    """Simulate each tier at several sizes, print the kv-cache block that saves the most, and compare it
+    with stock SGLang and HiCache.
 
     Give a trace, or the URL of a router or of a server in shadow or prod mode (its API key, if any, goes in
     RADIXKV_API_KEY). Default speeds and prices are round guesses: replace them with your own.
@@ -181,7 +199,7 @@ def _plan(recording: _Recording, given: _Given) -> Plan:
     jobs = given.jobs or min(len(os.sched_getaffinity(0)), 8)
     assumed = _assumptions(engine, recording, given)
     with progress_bar("Simulating") as progress:
-        return make_plan(traces, engine.layout(traces[0].block_tokens), assumed, jobs, progress)
+        return make_plan(traces, engine, assumed, jobs, progress)
 
 
 def _engine(recorded: EngineProfile | None, given: _Given) -> EngineProfile:
@@ -196,15 +214,14 @@ def _engine(recorded: EngineProfile | None, given: _Given) -> EngineProfile:
         return recorded
     if recorded and not given.has_engine_flags and is_same_model(given.model, recorded.model):
         return recorded
-    config = read_model_config(given.model)
-    layout = layout_of(config, dtype=given.dtype, kv_dtype=given.kv_cache_dtype, ranks=given.tp_size)
+    named = engine_for(given.model, given.dtype, given.kv_cache_dtype, given.tp_size)
     if (
         recorded
-        and (recorded.bytes_per_token, recorded.tp_size) == (layout.token_bytes, given.tp_size)
-        and bool(recorded.parts) == bool(layout.point_bytes)
+        and (recorded.bytes_per_token, recorded.tp_size) == (named.bytes_per_token, named.tp_size)
+        and bool(recorded.parts) == bool(named.parts)
     ):
-        return recorded
-    return EngineProfile.of(given.model, layout, tp_size=given.tp_size)
+        return msgspec.structs.replace(recorded, int8_parts=recorded.int8_parts or named.int8_parts)
+    return named
 
 
 def _from_server(server: ServerClient, given: _Given) -> _Recording:
@@ -223,6 +240,8 @@ def _from_server(server: ServerClient, given: _Given) -> _Recording:
         _Replica(server, name) for name, replica in replicas.items() if replica.requests
     ]
     first, *others = (_fetch_trace(source, given) for source in busy or [server])
+    if engine is not None:
+        engine = stage.with_recorded(engine, [trace.engine for trace in (first, *others) if trace.engine])
     return _Recording([replace(first, notes=(*notes, *first.notes)), *others], engine, max(len(replicas), 1))
 
 
@@ -236,14 +255,21 @@ def _fetch_trace(server: ServerClient, given: _Given) -> Trace:
 
 def _assumptions(engine: EngineProfile, recording: _Recording, given: _Given) -> Assumptions:
     """Data-parallel groups are planned as one cache, of the size of all their pools."""
-    layout = engine.layout(engine.block_size)
+    compression = given.compression or (engine.compression if engine.int8_parts else "none")
+    if compression == "int8" and not engine.int8_parts:
+        raise BadInput(
+            "--compression int8 needs KV of 16 bits or more, and a trace or --model that gives its shape"
+        )
+    layout = engine.layout(engine.block_size, int8=compression == "int8")
+    room = recording.engine.room_bytes if recording.engine else {}
     token_bytes, memory_token_bytes = layout.token_bytes, memory_bytes_per_token(layout)
     own_bytes = (engine.gpu_tokens or 0) * memory_token_bytes
     gpu_bytes = given.gpu_size.bytes(memory_token_bytes) if given.gpu_size else own_bytes
     if recording.engine and recording.engine.gpu_tokens:
-        as_recorded = engine is recording.engine and abs(gpu_bytes - own_bytes) <= own_bytes / 100
+        as_recorded = bool(engine.gpu_tokens) and abs(gpu_bytes - own_bytes) <= own_bytes / 100
     else:
         as_recorded = bool(gpu_bytes)
+    measured = comparison.Replica.of(engine)
     return Assumptions(
         model=engine.model,
         bytes_per_token=token_bytes,
@@ -254,22 +280,39 @@ def _assumptions(engine: EngineProfile, recording: _Recording, given: _Given) ->
         gpu_bytes=gpu_bytes or _size(_GPU_SIZE).amount,
         gpu_size_known=bool(gpu_bytes) and engine.groups == 1,
         gpu_size_as_recorded=as_recorded,
-        max_host_memory_bytes=given.max_host_memory.bytes(memory_token_bytes) if given.max_host_memory else 0,
-        max_nvme_bytes=given.max_nvme.bytes(token_bytes) if given.max_nvme else 0,
-        prefill_tokens_per_s=given.prefill_tokens_per_s
-        or engine.prefill_tokens_per_s
-        or _PREFILL_TOKENS_PER_S,
+        max_host_memory_bytes=_most(
+            "host-memory", given.max_host_memory, memory_bytes_per_token(layout, "host-memory"), room
+        ),
+        max_nvme_bytes=_most("nvme", given.max_nvme, layout.stored.token_bytes, room),
+        prefill_tokens_per_s=given.prefill_tokens_per_s or measured.prefill_tokens_per_s,
         host_memory_bytes_per_s=given.host_memory_speed.bytes(token_bytes),
         nvme_bytes_per_s=given.nvme_speed.bytes(token_bytes),
         drive_writes_per_day=given.drive_writes_per_day,
         gpu_hour_price=given.gpu_hour_price,
         host_memory_gib_month_price=given.host_memory_price,
         nvme_gib_month_price=given.nvme_price,
+        compression=compression,
+        groups=engine.groups,
+        attention_s=0.0 if given.prefill_tokens_per_s else measured.attention_s,
+        decode_tokens_per_s=given.decode_tokens_per_s or measured.decode_tokens_per_s,
+        gpu_memory_bytes_per_s=given.gpu_memory_speed.bytes(token_bytes),
+        room_is_the_servers=given.max_host_memory is None and "host-memory" in room,
+        server_flags=engine.flags,
     )
+
+
+def _most(tier: str, given: Size | None, token_bytes: int, room: dict[str, int]) -> int:
+    """The largest size to try. The server's room is rounded down to four binary digits, to print well."""
+    if given is not None:
+        return given.bytes(token_bytes)
+    size = min(room.get(tier, _MOST_BYTES[tier]), _MOST_BYTES[tier])
+    dropped = max(size.bit_length() - 4, 0)
+    return size >> dropped << dropped
 
 
 def _print(plan: Plan) -> None:
     screen = console()
+    verdict = plan.comparison
     screen.print(plain(f"Simulated plan for {plan.assumptions.model}", "bold"))
     say(*report_text.summary(plan), "")
     screen.print(table(("Assumption", "Value", "Set by"), report_text.assumptions(plan), text_columns=3), "")
@@ -278,4 +321,6 @@ def _print(plan: Plan) -> None:
     say("", "* Recommended.", *report_text.recommendation(plan), "")
     for caution in report_text.cautions(plan):
         say(f"Note: {caution}", "")
-    click.echo(report_text.config_block(plan), nl=False)
+    screen.print(table(comparison.COLUMNS, comparison.rows(verdict.estimates)), "")
+    click.echo(report_text.config_block(plan))
+    say(f"# {verdict.verdict}")  # as a comment, so that all from the section on can be pasted

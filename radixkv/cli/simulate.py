@@ -7,11 +7,12 @@ import click
 
 from radixkv.cli._terminal import BadInput, console, echo_json, plain, progress_bar, say, table
 from radixkv.config.size import format_bytes
+from radixkv.core import packing
 from radixkv.core.layout import KvLayout
-from radixkv.core.model_shape import layout_of
-from radixkv.plan.model_config import is_same_model, read_model_config
+from radixkv.plan.model_config import PACKED_BLOCK_TOKENS, engine_for, is_same_model
+from radixkv.shadow.model import as_configured, with_staging
+from radixkv.shadow.points import memory_bytes_per_token
 from radixkv.shadow.simulator import POLICIES, POLICIES_WITH_POINTS, simulate
-from radixkv.traces.engine import EngineProfile
 from radixkv.traces.lines import TraceError
 from radixkv.traces.mooncake import TIME_UNITS
 from radixkv.traces.reader import read_trace
@@ -29,6 +30,11 @@ time_unit_option = click.option(
     "--time-unit",
     type=click.Choice(list(TIME_UNITS), case_sensitive=False),
     help="What the timestamps count in a trace with hash_ids.  [default: as its format has it]",
+)
+compression_option = click.option(
+    "--compression",
+    type=click.Choice(["none", "int8"], case_sensitive=False),
+    help="As kv-cache.compression: the lower tiers hold packed KV in the same bytes.",
 )
 
 
@@ -56,6 +62,7 @@ def load_trace(path: Path, block_tokens: int | None, model: str | None, time_uni
 @click.option(
     "--policy", type=click.Choice(POLICIES, case_sensitive=False), default="lru-frequency", show_default=True
 )
+@compression_option
 @block_tokens_option
 @time_unit_option
 @click.option("--model", help="Hub name or folder. It gives the resume points, and a request log's tokens.")
@@ -67,6 +74,7 @@ def command(
     nvme_blocks: int | None,
     drive_writes_per_day: float | None,
     policy: str,
+    compression: str | None,
     block_tokens: int | None,
     time_unit: str | None,
     model: str | None,
@@ -76,28 +84,33 @@ def command(
 
     TRACE is JSONL, or JSONL.gz: Mooncake's format, a log of API requests, or a trace that radixkv recorded.
     """
-    if host_memory_blocks and host_memory_blocks <= capacity_blocks:
-        raise BadInput("--host-memory-blocks must exceed --capacity-blocks: that tier repeats the one above")
     if drive_writes_per_day and not nvme_blocks:
         raise BadInput("--drive-writes-per-day needs --nvme-blocks")
     sizes = {"gpu": capacity_blocks, "host-memory": host_memory_blocks, "nvme": nvme_blocks}
     capacities = {name: blocks for name, blocks in sizes.items() if blocks}
     trace = load_trace(trace_path, block_tokens, model, time_unit)
-    layout, notes = _layout(trace, model, policy)
+    layout, notes = _layout(trace, model, policy, int8=compression == "int8")
+    if compression == "int8":
+        capacities = _packed(capacities, layout)
     notes = [*trace.notes, *notes]
     try:
         with progress_bar("Simulating") as progress:
-            requests = _reporting(trace, progress)
+            requests = _reporting(trace.in_prod(), progress)
             result = simulate(
-                requests, capacities, policy, drive_writes_per_day=drive_writes_per_day, layout=layout
+                requests,
+                with_staging(capacities),
+                policy,
+                drive_writes_per_day=drive_writes_per_day,
+                layout=layout,
             )
     except ValueError as error:
         raise BadInput(error) from None
+    hits = as_configured(result.hit_blocks, capacities)
     tiers = {
         name: {
             "capacity_blocks": blocks,
-            "hit_ratio": result.hit_blocks[name] / max(result.requested_blocks, 1),
-            "hit_blocks": result.hit_blocks[name],
+            "hit_ratio": hits[name] / max(result.requested_blocks, 1),
+            "hit_blocks": hits[name],
             "written_blocks": result.written_blocks[name],
         }
         for name, blocks in capacities.items()
@@ -143,18 +156,34 @@ def command(
         say("", f"Note: {note}")
 
 
-def _layout(trace: Trace, model: str | None, policy: str) -> tuple[KvLayout | None, list[str]]:
+def _layout(trace: Trace, model: str | None, policy: str, *, int8: bool) -> tuple[KvLayout | None, list[str]]:
     """The layout of the named model, or else of the recorded one. A note says why there is none."""
     engine, assumed = trace.engine, "Every cached block is taken to be usable"
     if model and not (engine and is_same_model(model, engine.model)):
         try:
-            engine = EngineProfile.of(model, layout_of(read_model_config(model)))
+            engine = engine_for(model)
         except ValueError as error:  # a folder may hold only a tokenizer
             return None, [f"{assumed}, since {error}."]
-    layout = engine.layout(trace.block_tokens) if engine else None
+    layout = engine.layout(trace.block_tokens, int8=int8) if engine else None
     if layout and layout.point_bytes and policy not in POLICIES_WITH_POINTS:
         return None, [f"{assumed}: the model's resume points are not simulated under {policy}."]
     return layout, []
+
+
+def _packed(capacities: dict[str, int], layout: KvLayout | None) -> dict[str, int]:
+    """What the lower tiers hold under int8, in the room of so many exact blocks. Unknown KV has 16 bits."""
+    if layout is None:
+        group = packing.group_tokens(PACKED_BLOCK_TOKENS)
+        in_memory = on_disk = 2 * group / packing.channel_bytes(2, group)
+    elif layout.packed:
+        in_memory = memory_bytes_per_token(layout) / memory_bytes_per_token(layout, "host-memory")
+        on_disk = layout.token_bytes / layout.stored.token_bytes
+    else:
+        raise BadInput(
+            "--compression int8 needs KV of 16 bits or more, and a trace or --model that gives its shape"
+        )
+    ratios = {"gpu": 1, "host-memory": in_memory, "nvme": on_disk}
+    return {tier: int(blocks * ratios[tier]) for tier, blocks in capacities.items()}
 
 
 def _reporting(trace: Trace, progress: Callable[[float], None]) -> Iterator[TraceRequest]:

@@ -1,10 +1,16 @@
 """Finds a model's config.json: the file itself, its folder, or a hub name."""
 
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from radixkv.config.json_types import JsonObject
-from radixkv.core.model_shape import CONFIG_FILE, QUANTIZATION_FILE, read_config
+from radixkv.core.model_shape import CONFIG_FILE, QUANTIZATION_FILE, layout_of, read_config
+from radixkv.traces.engine import EngineProfile
+
+PACKED_BLOCK_TOKENS = 64  # what an unset block size becomes under int8
 
 
 def is_same_model(first: str, second: str) -> bool:
@@ -12,6 +18,13 @@ def is_same_model(first: str, second: str) -> bool:
     paths = [Path(name.strip()).expanduser() for name in (first, second)]
     folders = [(path.parent if path.name == CONFIG_FILE else path).resolve() for path in paths]
     return folders[0] == folders[1] or first.strip().casefold() == second.strip().casefold()
+
+
+def engine_for(model: str, dtype: str = "auto", kv_dtype: str = "auto", ranks: int = 1) -> EngineProfile:
+    """The sizes that a server would have for this model, exact and with int8. Raises ValueError."""
+    layout = partial(layout_of, read_model_config(model), dtype=dtype, kv_dtype=kv_dtype, ranks=ranks)
+    packed = layout(block_tokens=PACKED_BLOCK_TOKENS, compression="int8").packed
+    return replace(EngineProfile.of(model, layout(), tp_size=ranks), int8_parts=packed)
 
 
 def read_model_config(model: str) -> JsonObject:

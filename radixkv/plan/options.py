@@ -1,13 +1,17 @@
 """One choice of tier sizes: how to simulate it, and what it is worth."""
 
+import copy
 import math
+from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from radixkv.config.geometry import STAGING_RATIO
 from radixkv.core.layout import KvLayout
 from radixkv.plan.sweep import Run, count_reuse
-from radixkv.shadow.points import points_per_token
+from radixkv.shadow.comparison import Replica, Work
+from radixkv.shadow.model import as_configured, with_staging
+from radixkv.shadow.points import memory_bytes_per_token, points_per_token
 from radixkv.shadow.simulator import Result
 from radixkv.traces.request import Trace
 
@@ -38,10 +42,32 @@ class Assumptions:
     gpu_hour_price: float
     host_memory_gib_month_price: float
     nvme_gib_month_price: float
+    compression: str
+    groups: int
+    attention_s: float
+    decode_tokens_per_s: float
+    gpu_memory_bytes_per_s: int
+    room_is_the_servers: bool  # the most host memory is what the server's machine could give
+    server_flags: tuple[str, ...]  # as in `EngineProfile.flags`
 
     @property
     def gpu_tokens(self) -> int:
         return self.gpu_bytes // self.memory_bytes_per_token
+
+    @property
+    def replica(self) -> Replica:
+        return Replica(
+            bytes_per_token=self.bytes_per_token,
+            gpu_tokens=self.gpu_tokens,
+            groups=self.groups,
+            gpus=self.gpus,
+            prefill_tokens_per_s=self.prefill_tokens_per_s,
+            attention_s=self.attention_s,
+            decode_tokens_per_s=self.decode_tokens_per_s,
+            gpu_memory_bytes_per_s=self.gpu_memory_bytes_per_s,
+            host_memory_bytes_per_s=self.host_memory_bytes_per_s,
+            nvme_bytes_per_s=self.nvme_bytes_per_s,
+        )
 
 
 class Sizes(NamedTuple):
@@ -51,6 +77,10 @@ class Sizes(NamedTuple):
     host_memory: int = 0
     nvme: int = 0
     write_budget: bool = True
+
+    @classmethod
+    def of(cls, tiers: dict[str, int]) -> "Sizes":
+        return cls(tiers["gpu"], tiers.get("host-memory", 0), tiers.get("nvme", 0))
 
     @property
     def tiers(self) -> dict[str, int]:
@@ -86,8 +116,6 @@ class Traffic:
 
     def __init__(self, traces: list[Trace], layout: KvLayout, assumed: Assumptions) -> None:
         self.assumed, self.layout = assumed, layout
-        self.block_bytes = layout.block_bytes
-        self.memory_block_bytes = assumed.memory_bytes_per_token * layout.block_tokens
         self.requests = [request for trace in traces for request in trace]
         self.prompt_tokens = sum(request.input_tokens for request in self.requests)
         self.duration_s = span_s(traces)
@@ -96,32 +124,60 @@ class Traffic:
         blocks = sum(len(request.ids) for request in self.requests)
         self._whole_blocks = max(blocks, self.prompt_tokens / layout.block_tokens)
         reuses = [count_reuse(trace) for trace in traces]
-        self.distinct_bytes = sum(reuse.distinct_blocks for reuse in reuses) * self.block_bytes
+        self.distinct_bytes = sum(reuse.distinct_blocks for reuse in reuses) * layout.block_bytes
         self.best_hit_rate = sum(reuse.repeated_blocks for reuse in reuses) / self._whole_blocks
         # The most that one replica's tier could fill. A request leaves up to three resume points.
         kv_blocks = max(reuse.distinct_blocks for reuse in reuses)
         points = 3 * max(map(len, traces)) if layout.point_bytes else 0
-        self._most_disk_blocks = kv_blocks + points * layout.point_blocks
+        self._kv_blocks, self._points = kv_blocks, points
         self._most_memory_blocks = max(
             kv_blocks, points and math.ceil(points / points_per_token(layout) / layout.block_tokens)
         )
-        self.useful_disk_bytes = self._most_disk_blocks * self.block_bytes
-        self.useful_memory_bytes = self._most_memory_blocks * self.memory_block_bytes
 
-    def run(self, sizes: Sizes) -> Run:
+    def with_layout(self, layout: KvLayout) -> "Traffic":
+        """The same traffic, with or without compression."""
+        other = copy.copy(self)
+        other.layout = layout
+        return other
+
+    def block_bytes(self, tier: str) -> int:
+        """In memory, a block has its share of the pool of resume points."""
+        if tier == "nvme":
+            return self.layout.stored.block_bytes
+        return memory_bytes_per_token(self.layout, tier) * self.layout.block_tokens
+
+    def useful_bytes(self, tier: str) -> int:
+        """The most that one replica's trace could fill of a tier."""
+        on_disk = self._kv_blocks + self._points * self.layout.point_blocks
+        return (on_disk if tier == "nvme" else self._most_memory_blocks) * self.block_bytes(tier)
+
+    def run(self, sizes: Sizes, *, is_sglangs: bool = False) -> Run:
         """The simulation for these sizes. Room that no trace can fill is left out, to merge equal runs."""
         blocks = {
-            name: min(size // self.block_bytes, self._most_disk_blocks)
-            if name == "nvme"
-            else min(size // self.memory_block_bytes, self._most_memory_blocks)
+            name: min(size, self.useful_bytes(name)) // self.block_bytes(name)
             for name, size in sizes.tiers.items()
         }
         if len(blocks) == 1:
             blocks["nvme"] = 0  # given a single tier, the simulator would let running requests take no room
         budget = None
         if sizes.nvme and sizes.write_budget:
-            budget = self.assumed.drive_writes_per_day * sizes.nvme / self.block_bytes
-        return Run(tuple(blocks.items()), self.layout, written_blocks_per_day=budget)
+            budget = self.assumed.drive_writes_per_day * sizes.nvme / self.block_bytes("nvme")
+        return Run(tuple(with_staging(blocks).items()), self.layout, is_sglangs, budget)
+
+    def written_per_day(self, result: Result) -> float:
+        """Bytes, to one replica's drive."""
+        written_bytes = result.written_blocks.get("nvme", 0) * self.block_bytes("nvme")
+        return written_bytes / self.assumed.replicas / self.duration_s * DAY_S
+
+    def work(self, result: Result) -> Work:
+        size = self.prompt_tokens / self._whole_blocks
+        hits = Counter({tier: round(blocks * size) for tier, blocks in result.hit_blocks.items()})
+        work = Work(
+            self.layout.stored.token_bytes, hit_tokens=hits, hit_pairs=result.squared_hit_blocks * size**2 / 2
+        )
+        for request in self.requests:
+            work.add_request(request.input_tokens, request.output_tokens)
+        return work
 
     def hit_rate(self, result: Result) -> float:
         return sum(result.hit_blocks.values()) / self._whole_blocks
@@ -131,9 +187,9 @@ class Traffic:
         return rate * self.prompt_tokens / tokens_per_s / self.duration_s * 24
 
     def option(self, sizes: Sizes, result: Result, today_hit_rate: float) -> Option:
-        rates = {name: result.hit_blocks[name] / self._whole_blocks for name in sizes.tiers}
-        written_bytes = result.written_blocks.get("nvme", 0) * self.block_bytes / self.assumed.replicas
-        return self.priced(sizes, rates, today_hit_rate, written_bytes / self.duration_s * DAY_S)
+        hits = as_configured(result.hit_blocks, sizes.tiers)
+        rates = {name: blocks / self._whole_blocks for name, blocks in hits.items()}
+        return self.priced(sizes, rates, today_hit_rate, self.written_per_day(result))
 
     def priced(
         self, sizes: Sizes, rates: dict[str, float], today_hit_rate: float, written_per_day: float
@@ -146,7 +202,7 @@ class Traffic:
             ("nvme", assumed.nvme_bytes_per_s),
         ):
             # A tier that is slower than prefill saves nothing: `restore: auto` then computes instead.
-            tokens_per_s = max(bytes_per_s / assumed.bytes_per_token, assumed.prefill_tokens_per_s)
+            tokens_per_s = max(bytes_per_s / self.layout.stored.token_bytes, assumed.prefill_tokens_per_s)
             hours -= self.hours_per_day(rates.get(name, 0), tokens_per_s)
         saved = hours / 24 * HOURS_PER_MONTH * assumed.gpus * assumed.gpu_hour_price
         cost = (

@@ -11,6 +11,7 @@ from radixkv.config.size import format_bytes
 from radixkv.plan import report_text
 from radixkv.plan.options import Option
 from radixkv.plan.sizing import Plan
+from radixkv.shadow import comparison
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 70, 720, 70, 350
 # From Okabe and Ito's palette, which survives colour blindness.
@@ -65,7 +66,7 @@ def html(plan: Plan, source: str) -> str:
         {"today": 0},
     )
     return _templates.get_template("report.html.j2").render(
-        plan=plan, source=source, text=report_text, plots=[_hit_rate_plot(plan), net]
+        plan=plan, source=source, text=report_text, comparison=comparison, plots=[_hit_rate_plot(plan), net]
     )
 
 

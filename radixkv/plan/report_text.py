@@ -1,8 +1,10 @@
 """A plan in words and table cells, shared by the terminal and the page."""
 
+from radixkv.config.geometry import DEFAULT_BLOCK_TOKENS
 from radixkv.config.size import format_bytes
 from radixkv.plan.options import Option
 from radixkv.plan.sizing import Plan
+from radixkv.traces.engine import POOL_FLAG
 
 COLUMNS = (
     "Tiers",
@@ -87,7 +89,7 @@ def recommendation(plan: Plan) -> list[str]:
     ]
     for tier, verdict in plan.verdicts.items():
         if verdict is None:
-            lines.append(f"{tier} was not tried: --max-{tier} leaves no room beyond the GPU pool's size.")
+            lines.append(f"{tier} was not tried: --max-{tier} leaves too little room.")
             continue
         lines.append(
             f"{tier} {'earns' if verdict.earns_its_place else 'does not earn'} its place. "
@@ -108,6 +110,11 @@ def cautions(plan: Plan) -> list[str]:
         notes.append(
             "Today's hit rate is simulated, since the GPU pool of the server that recorded the trace is not "
             "this plan's, or is not known. Give that pool with --gpu-size to use the server's own hits."
+        )
+    if assumed.room_is_the_servers:
+        notes.append(
+            "Only sizes that fit the server's machine were tried. To plan for other hardware, give "
+            "--max-host-memory and --max-nvme."
         )
     if assumed.bytes_per_resume_point:
         notes.append(
@@ -153,11 +160,14 @@ def assumptions(plan: Plan) -> list[tuple[str, str, str]]:
     return [
         ("KV per token", f"{assumed.bytes_per_token:,} bytes", "--model, --dtype, --kv-cache-dtype"),
         *([point] if assumed.bytes_per_resume_point else []),
+        ("Compression", assumed.compression, "--compression"),
         ("GPUs in a replica", str(assumed.gpus), "--tp-size"),
         ("GPU pool", f"{format_bytes(assumed.gpu_bytes)}, {assumed.gpu_tokens:,} tokens", "--gpu-size"),
         ("Most host memory", format_bytes(assumed.max_host_memory_bytes), "--max-host-memory"),
         ("Most NVMe", format_bytes(assumed.max_nvme_bytes), "--max-nvme"),
         ("Prefill speed", f"{assumed.prefill_tokens_per_s:,.0f} tokens/s", "--prefill-tokens-per-s"),
+        ("Decoding speed", f"{assumed.decode_tokens_per_s:,.0f} tokens/s", "--decode-tokens-per-s"),
+        ("GPU memory speed", f"{assumed.gpu_memory_bytes_per_s / 1e9:,.0f} GB/s", "--gpu-memory-speed"),
         ("Host memory to GPU", f"{assumed.host_memory_bytes_per_s / 1e9:.3g} GB/s", "--host-memory-speed"),
         ("NVMe to GPU", f"{assumed.nvme_bytes_per_s / 1e9:.3g} GB/s", "--nvme-speed"),
         ("Drive writes a day", f"at most {assumed.drive_writes_per_day:g}", "--drive-writes-per-day"),
@@ -182,12 +192,20 @@ def _exact(size_bytes: int) -> str:
 
 
 def config_block(plan: Plan) -> str:
-    sizes = plan.recommended.size_bytes
+    """The `kv-cache` section. It sets nothing that one of the recorded server's flags sets too."""
+    assumed, sizes = plan.assumptions, plan.recommended.size_bytes
     lines = ["kv-cache:", "  mode: prod", f"  tiers: [{', '.join(sizes)}]"]
-    if plan.recorded:
+    flag_sizes_pool = POOL_FLAG in assumed.server_flags and (
+        assumed.gpu_size_as_recorded or not assumed.gpu_size_known
+    )
+    if refused := [f"--{name}" for name in assumed.server_flags if name != POOL_FLAG or not flag_sizes_pool]:
+        lines.append(f"  # These settings take the place of SGLang's {', '.join(refused)}; leave those out.")
+    if plan.recorded and plan.block_tokens != DEFAULT_BLOCK_TOKENS:
         lines.append(f"  block-size: {plan.block_tokens}")
-    if plan.assumptions.gpu_size_known:
-        lines.append(f"  gpu: {{size: {plan.assumptions.gpu_tokens} tokens}}")
+    if assumed.compression != "none" and len(sizes) > 1:
+        lines.append(f"  compression: {assumed.compression}")
+    if assumed.gpu_size_known and not flag_sizes_pool:
+        lines.append(f"  gpu: {{size: {assumed.gpu_tokens} tokens}}")
     else:
         lines.append(f"  # SGLang sizes the GPU pool; this plan assumed {format_bytes(sizes['gpu'])}.")
     if "host-memory" in sizes:

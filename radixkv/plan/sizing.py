@@ -1,12 +1,16 @@
 """Sizing: simulate each tier at several sizes, and choose what saves the most money."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from radixkv.config.geometry import STAGING_RATIO
 from radixkv.config.size import format_bytes
-from radixkv.core.layout import KvLayout
 from radixkv.plan.options import DAY_S, Assumptions, Option, Sizes, Traffic, span_s
-from radixkv.plan.sweep import sweep
+from radixkv.plan.sweep import Run, sweep
+from radixkv.shadow import comparison
+from radixkv.shadow.comparison import EXACT, HICACHE, INT8, STOCK, Comparison
+from radixkv.shadow.simulator import Result
+from radixkv.traces.engine import EngineProfile
 from radixkv.traces.lines import Progress
 from radixkv.traces.request import Trace
 
@@ -36,10 +40,11 @@ class Plan:
     curves: dict[str, list[Option]]  # a lower tier's curve is of that tier alone beneath the GPU
     both_tiers: Option | None
     recommended: Option
-    verdicts: dict[str, TierVerdict | None]  # None: no size within the limit is larger than the GPU pool
+    verdicts: dict[str, TierVerdict | None]  # None: the limit leaves too little to try
     recorded: bool  # by a server, whose page size is then `block_tokens`
     trace_notes: list[str]
     skipped_lines: int
+    comparison: Comparison  # at the recommended sizes
 
 
 def at_rate(traces: list[Trace], requests_per_s: float) -> list[Trace]:
@@ -49,7 +54,11 @@ def at_rate(traces: list[Trace], requests_per_s: float) -> list[Trace]:
 
     def scaled(trace: Trace) -> Trace:
         places = [(r.time_s - first_s) / old_span_s * gaps if old_span_s else n for n, r in enumerate(trace)]
-        requests = [replace(r, time_s=at / requests_per_s) for r, at in zip(trace, places, strict=True)]
+        times_s = (at / requests_per_s for at in places)
+        requests = [
+            replace(r, time_s=time_s, repaired=r.repaired and replace(r.repaired, time_s=time_s))
+            for r, time_s in zip(trace, times_s, strict=True)
+        ]
         return replace(trace, requests=requests, timed=True, ambiguous_times=False)
 
     return [scaled(trace) for trace in traces]
@@ -57,34 +66,47 @@ def at_rate(traces: list[Trace], requests_per_s: float) -> list[Trace]:
 
 def make_plan(
     traces: list[Trace],
-    layout: KvLayout,
+    engine: EngineProfile,
     assumed: Assumptions,
     jobs: int = 1,
     progress: Progress = lambda _: None,
 ) -> Plan:
     """Plans for one trace of each replica. Raises ValueError if they are not enough for a plan."""
     _check(traces, assumed)
-    traffic = Traffic(traces, layout, assumed)
+    exact, packed = (engine.layout(traces[0].block_tokens, int8=int8) for int8 in (False, True))
+    layout = packed if assumed.compression == "int8" else exact
+    traffic = Traffic([trace.in_prod() for trace in traces], layout, assumed)
+    has_repairs = any(request.repaired for trace in traces for request in trace)
+    as_sent = Traffic(traces, exact, assumed) if has_repairs else traffic.with_layout(exact)
     gpu = assumed.gpu_bytes
     grids = _grids(traffic)
-    stock = traffic.run(Sizes(gpu))._replace(policy="lru")
+    stock = as_sent.run(Sizes(gpu), is_sglangs=True)
     cached = [r.engine_cached_tokens for r in traffic.requests if r.engine_cached_tokens is not None]
     recorded = len(cached) == len(traffic.requests)
     # Hits that were measured with another pool would credit the tiers with what the pool's size does.
     measured = recorded and assumed.gpu_size_as_recorded
-    runs = [traffic.run(sizes) for grid in grids.values() for sizes in grid] + ([] if measured else [stock])
-    results = sweep(traces, runs, jobs, lambda done: progress(done * 0.9))
-    today = sum(cached) / traffic.prompt_tokens if measured else traffic.hit_rate(results[stock])
+    runs = [traffic.run(sizes) for grid in grids.values() for sizes in grid] + [stock]
+    results = sweep(traces, runs, jobs, lambda done: progress(done * 0.8))
+    today = sum(cached) / as_sent.prompt_tokens if measured else as_sent.hit_rate(results[stock])
+
+    def simulated(runs: list[Run]) -> list[Result]:
+        if new := [run for run in runs if run not in results]:
+            results.update(sweep(traces, new, jobs, lambda _: None))
+        return [results[run] for run in runs]
 
     def option(sizes: Sizes) -> Option:
         return traffic.option(sizes, results[traffic.run(sizes)], today)
 
     curves = {name: [option(sizes) for sizes in grid] for name, grid in grids.items()}
     pairs = _promising_pairs(traffic, curves, today)
-    if pairs:
-        results |= sweep(traces, [traffic.run(sizes) for sizes in pairs], jobs, lambda _: None)
+    simulated([traffic.run(sizes) for sizes in pairs])
     both = [option(sizes) for sizes in pairs]
     options = [option(Sizes(gpu)), *curves["host-memory"], *curves["nvme"], *both]
+    if assumed.room_is_the_servers:  # a disk alone still needs a host pool
+        options = [o for o in options if Sizes.of(o.size_bytes).host_pool <= assumed.max_host_memory_bytes]
+    ours = {EXACT: traffic.with_layout(exact)} | (
+        {INT8: traffic.with_layout(packed)} if packed.packed else {}
+    )
     return Plan(
         assumptions=assumed,
         requests=len(traffic.requests),
@@ -103,7 +125,37 @@ def make_plan(
         recorded=recorded,
         trace_notes=[note for trace in traces for note in trace.notes],
         skipped_lines=sum(trace.skipped_lines for trace in traces),
+        comparison=_compare(Sizes.of(_best(options).size_bytes), as_sent, ours, simulated),
     )
+
+
+def _compare(
+    sizes: Sizes, as_sent: Traffic, ours: dict[str, Traffic], simulated: Callable[[list[Run]], list[Result]]
+) -> Comparison:
+    """Gives each cache the same bytes. With the GPU alone, HiCache and int8 have nothing to work with."""
+    assumed = as_sent.assumed
+    caches = {STOCK: (as_sent, as_sent.run(Sizes(sizes.gpu), is_sglangs=True))}
+    if sizes.host_pool:
+        caches[HICACHE] = as_sent, as_sent.run(sizes._replace(host_memory=sizes.host_pool), is_sglangs=True)
+    caches |= {
+        name: (seen, seen.run(sizes)) for name, seen in ours.items() if sizes.host_pool or name == EXACT
+    }
+    results = dict(zip(caches, simulated([run for _, run in caches.values()]), strict=True))
+    wear, rated = "", assumed.drive_writes_per_day
+    if sizes.nvme and (writes := as_sent.written_per_day(results[HICACHE]) / sizes.nvme) > rated:
+        wear = f", though at {writes:,.1f} drive writes a day, where radixkv keeps to {rated:g}"
+    setting = comparison.Setting(
+        settings="the settings above",
+        hicache_flags=comparison.hicache_flags(sizes.gpu, sizes.host_pool, with_disk=bool(sizes.nvme)),
+        int8_is_on=assumed.compression == "int8",
+        is_full=as_sent.useful_bytes("gpu") > sizes.gpu + sizes.host_pool,
+        hicache_wear=wear,
+    )
+    estimates = {
+        name: comparison.estimate(seen.work(results[name]), assumed.replica)
+        for name, (seen, _) in caches.items()
+    }
+    return comparison.compare(estimates, setting)
 
 
 def _check(traces: list[Trace], assumed: Assumptions) -> None:
@@ -128,18 +180,17 @@ def _check(traces: list[Trace], assumed: Assumptions) -> None:
 def _grids(traffic: Traffic) -> dict[str, list[Sizes]]:
     assumed = traffic.assumed
     gpu = assumed.gpu_bytes
-    # A tier little larger than the GPU pool would hold little else.
-    most_host, most_nvme = (
-        limit if limit > gpu * STAGING_RATIO else 0
-        for limit in (assumed.max_host_memory_bytes, assumed.max_nvme_bytes)
-    )
+    block_bytes = traffic.block_bytes("gpu")
+    most_host, most_nvme = assumed.max_host_memory_bytes, assumed.max_nvme_bytes
+    most_host *= most_host >= max(gpu / 8, block_bytes)
+    most_nvme *= most_nvme > gpu * STAGING_RATIO  # a smaller disk would hold little that memory does not
     # A drive larger than all the blocks still helps, since its write budget grows with it.
     days_of_writes = traffic.duration_s / DAY_S * assumed.drive_writes_per_day
-    useful_nvme = traffic.useful_disk_bytes * max(1, _FULL_RATE_MARGIN / days_of_writes)
-    hosts = _ladder(gpu * 1.5, traffic.useful_memory_bytes, most_host)
+    useful_nvme = traffic.useful_bytes("nvme") * max(1, _FULL_RATE_MARGIN / days_of_writes)
+    hosts = _ladder(max(gpu / 4, block_bytes), traffic.useful_bytes("host-memory"), most_host)
     drives = _ladder(gpu * 3, useful_nvme, most_nvme)
     return {
-        "gpu": [Sizes(size) for size in (gpu // 2, gpu, gpu * 2) if size >= traffic.memory_block_bytes],
+        "gpu": [Sizes(size) for size in (gpu // 2, gpu, gpu * 2) if size >= block_bytes],
         "host-memory": [Sizes(gpu, size) for size in hosts],
         "nvme": [Sizes(gpu, 0, size) for size in drives],
         "nvme-unlimited-writes": [Sizes(gpu, 0, size, write_budget=False) for size in drives],
@@ -167,7 +218,8 @@ def _promising_pairs(traffic: Traffic, curves: dict[str, list[Option]], today: f
     for host in curves["host-memory"]:
         for disk in curves["nvme"]:
             sizes = Sizes(host.size_bytes["gpu"], host.size_bytes["host-memory"], disk.size_bytes["nvme"])
-            if sizes.nvme <= sizes.host_memory:
+            # A read from the disk must fit in host memory, and a prompt may be as long as the GPU pool.
+            if not sizes.gpu <= sizes.host_memory < sizes.nvme:
                 continue
             apart = min(disk.tier_hit_rates["nvme"], traffic.best_hit_rate - host.hit_rate)
             for overlap, added in ((True, max(disk.hit_rate - host.hit_rate, 0)), (False, apart)):

@@ -36,6 +36,25 @@ def recording_replicas(stats: JsonObject) -> tuple[dict[str, ReplicaStats], list
     return replicas, [f"{name} is left out: it did not answer, or records no trace." for name in left_out]
 
 
+def with_recorded(engine: EngineProfile, recorded: list[EngineProfile]) -> EngineProfile:
+    """Adds what the replicas' traces say of them, and their stats do not."""
+    if not recorded:
+        return engine
+    first = recorded[0]
+    return msgspec.structs.replace(
+        engine,
+        attention_s=first.attention_s,
+        decode_tokens_per_s=first.decode_tokens_per_s,
+        int8_parts=first.int8_parts,
+        compression=first.compression,
+        flags=first.flags,
+        room_bytes={
+            tier: min(other.room_bytes.get(tier, size) for other in recorded)
+            for tier, size in first.room_bytes.items()
+        },
+    )
+
+
 def common_engine(engines: list[EngineProfile]) -> EngineProfile:
     """One profile for replicas that are to get the same settings. Raises ValueError if they cannot."""
     first = engines[0]

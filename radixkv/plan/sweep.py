@@ -9,6 +9,7 @@ import numpy as np
 
 from radixkv.core.layout import KvLayout
 from radixkv.policy import WriteBudget
+from radixkv.shadow.hicache import HiCacheModel
 from radixkv.shadow.model import CacheModel
 from radixkv.shadow.points import point_pools
 from radixkv.shadow.simulator import Result, replay
@@ -19,7 +20,7 @@ from radixkv.traces.request import Trace
 class Run(NamedTuple):
     capacities: tuple[tuple[str, int], ...]  # blocks, by tier
     layout: KvLayout
-    policy: str = "lru-frequency"
+    is_sglangs: bool = False  # SGLang's own cache, and not radixkv
     written_blocks_per_day: float | None = None
 
 
@@ -37,12 +38,15 @@ def count_reuse(trace: Trace) -> Reuse:
 
 def _simulate(trace: Trace, run: Run) -> Result:
     capacities = dict(run.capacities)
-    model = CacheModel(capacities, run.policy, layout=run.layout, points=point_pools(run.layout, capacities))
+    points = point_pools(run.layout, capacities)
+    if run.is_sglangs:
+        return replay(trace, HiCacheModel(capacities, run.layout, points))
+    model = CacheModel(capacities, "lru-frequency", layout=run.layout, points=points)
     if run.written_blocks_per_day is not None:
         # A server's budget allows the drive's first fill and an overdraft, which would cover a short trace.
         # A plan must hold for months, so it gets the rate alone, as for a full drive of one block.
         model.budget = WriteBudget(model.history, 1, run.written_blocks_per_day, used_blocks=1)
-    return replay(trace, model)
+    return replay(trace.in_prod(), model)
 
 
 _inherited: list[Trace]
@@ -63,6 +67,7 @@ def _work(run: Run) -> Result:
         hit_blocks={tier: sum(result.hit_blocks[tier] for result in results) for tier in tiers},
         written_blocks={tier: sum(result.written_blocks[tier] for result in results) for tier in tiers},
         duration_s=max(result.duration_s for result in results),
+        squared_hit_blocks=sum(result.squared_hit_blocks for result in results),
     )
 
 

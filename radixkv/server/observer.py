@@ -4,6 +4,7 @@ import asyncio
 import socket
 import time
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -12,9 +13,10 @@ from radixkv.core import commands, messages
 from radixkv.core.guard import Guard
 from radixkv.core.layout import KvLayout
 from radixkv.policy.cost import PrefillCost
-from radixkv.server import summary
+from radixkv.server import profile, summary
 from radixkv.server.channel import Channel
 from radixkv.server.context import PromptState, RequestContext
+from radixkv.server.recent import RecentPrompts
 from radixkv.server.shadow import Shadow
 from radixkv.telemetry import DecisionLog, Stats
 from radixkv.traces.engine import EngineProfile
@@ -22,7 +24,6 @@ from radixkv.traces.recorder import TraceRecorder
 
 # How long an ended response waits for events. Those of a request that never ran do not come.
 _EVENTS_TIMEOUT_S = 2.0
-_TYPICAL_TOKENS = 2048
 
 
 class Observer:
@@ -39,12 +40,14 @@ class Observer:
     ) -> None:
         self._settings = cache = settings.kv_cache
         self._stats, self._channel, self._guard, self._bill = stats, channel, guard, bill
-        self._model = settings.model
+        self._describe = partial(profile.at_start, settings)
+        self._profile = EngineProfile(settings.model, 0)  # until the engine has started
         self._worker = f"{socket.gethostname()}:{settings.port}"
         self.log = DecisionLog(cache.log)
         self.recorder = TraceRecorder(None, cache.block_size)  # until the block size is known
         self._prefill = prefill
         self.shadow: Shadow | None = None
+        self.recent = RecentPrompts()
         self._prompts: dict[str, PromptState] = {}  # by scheduler request id
         self._engine = messages.Started(KvLayout.plain(cache.block_size, 0), 0, {})
 
@@ -62,11 +65,13 @@ class Observer:
     def handle(self, event: messages.Event) -> None:
         match event:
             case messages.Started():
-                self._engine = event
+                self._engine, self._profile = event, self._describe(event)
                 self.recorder = TraceRecorder(
                     self._settings.trace, event.layout.block_tokens, engine=self.profile
                 )
-                self.shadow = Shadow(self._settings, event) if self._settings.mode == "shadow" else None
+                if self._settings.mode == "shadow":
+                    self.shadow = shadow = Shadow(self._settings, event)
+                    self._stats.add_section("comparison", lambda: shadow.comparison(self.profile()))
             case messages.Flushed() if self.shadow is not None:
                 self.shadow.clear(event.group)
             case messages.Prefilled():
@@ -80,15 +85,7 @@ class Observer:
 
     def profile(self) -> EngineProfile:
         """The replica as a trace describes it."""
-        engine, seconds = self._engine, self._prefill.seconds(_TYPICAL_TOKENS)
-        return EngineProfile.of(
-            self._model,
-            engine.layout,
-            tp_size=engine.ranks,
-            groups=engine.groups,
-            gpu_tokens=engine.gpu_tokens * engine.groups,
-            prefill_tokens_per_s=_TYPICAL_TOKENS / seconds if seconds else None,
-        )
+        return profile.with_speeds(self._profile, self._prefill, self.recent.decode_tokens_per_s)
 
     def close(self) -> None:
         self.log.close()
@@ -164,6 +161,7 @@ class Observer:
                 # It ran, but its client left before any output.
                 prompt.cached_tokens = prompt.engine_cached_tokens
                 self._bill(ended)
+        self.recent.note(ended)
         if ended.traffic and (ended.prompts or ended.reused):
             self._record(ended, now_s)
         for prompt in ended.prompts:
@@ -181,4 +179,5 @@ class Observer:
         self._stats.record(decision, summary.family(ended, self._engine.layout.block_tokens))
         for prompt in ended.prompts:
             if prompt.admitted is not None and not ended.memory_only:
-                self.recorder.record(summary.traced(prompt, now_s))
+                request = summary.traced(prompt, now_s)
+                self.recorder.record(self.shadow.traced(prompt, request) if self.shadow else request)

@@ -1,14 +1,28 @@
 """A model of the prod cache without tensors: which blocks each tier would hold."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from radixkv.config.geometry import STAGING_RATIO, ahead_blocks
 from radixkv.core.layout import KvLayout
 from radixkv.policy import BlockTree, History, Ids, Signals, Visit, WriteBudget
 from radixkv.shadow.points import WRITE_WAIT_S, PointWrite, ResumePoints, Turn
 
-_DISK = "nvme"
+GPU, HOST, DISK = "gpu", "host-memory", "nvme"
+
+
+def with_staging(capacities: dict[str, int]) -> dict[str, int]:
+    """Adds the host pool through which blocks reach the disk when there is no host-memory tier."""
+    if HOST in capacities or not capacities.get(DISK):
+        return capacities
+    return {GPU: capacities[GPU], HOST: int(capacities[GPU] * STAGING_RATIO), DISK: capacities[DISK]}
+
+
+def as_configured(hits: dict[str, int], tiers: Collection[str]) -> dict[str, int]:
+    """Hits by configured tier. Those of the pool that `with_staging` adds count for the disk."""
+    staged = 0 if HOST in tiers else hits.get(HOST, 0)
+    return {tier: hits[tier] + staged * (tier == DISK) for tier in tiers}
 
 
 class Hit(NamedTuple):
@@ -37,10 +51,12 @@ class Running:
 
 
 class CacheModel:
-    """Write-through tiers, as the server has them.
+    """The tiers, as the server has them.
 
-    A memory tier repeats the one above and evicts only what has left it. A running request keeps its
-    prompt in the top tier. The disk is offered a request's blocks when it ends, and evicts on its own.
+    Host memory takes what the GPU evicts. Its tree here has the blocks of both pools, and so the room of
+    both, less what the server copies out ahead of need.
+    A running request keeps its prompt in the top tier. The disk is offered a request's blocks when it ends,
+    and evicts on its own.
 
     `sustained` leaves out the disk's first fill, as after days of the same load.
 
@@ -64,23 +80,31 @@ class CacheModel:
     ) -> None:
         if not capacities or min([*capacities.values(), *(points or {}).values()]) < 0:
             raise ValueError("a cache needs at least one tier, and no capacity may be negative")
+        self._host_blocks, self._ahead_blocks = capacities.get(HOST, 0), 0
+        self._most_points, points = points or {}, dict(points or {})
+        if HOST in capacities:
+            gpu_blocks = capacities.get(GPU, 0)
+            self._ahead_blocks = ahead_blocks(gpu_blocks, self._host_blocks)
+            capacities = capacities | {HOST: gpu_blocks + self._host_blocks - self._ahead_blocks}
+        if HOST in points:  # copies of the GPU's points take up to half of its pool
+            points[HOST] = max(points[HOST], points.get(GPU, 0) + points[HOST] // 2)
         self.history = History(eviction, max(capacities.values()))
-        disk_blocks = capacities.get(_DISK, 0)
+        disk_blocks = capacities.get(DISK, 0)
         self.budget = WriteBudget(self.history, disk_blocks, drive_writes_per_day, disk_blocks * sustained)
         self.trees: dict[str, BlockTree] = {}
         above = None
         for name, blocks in capacities.items():
-            self.trees[name] = above = new_tree(self.history, blocks, above=None if name == _DISK else above)
+            self.trees[name] = above = new_tree(self.history, blocks, above=None if name == DISK else above)
         self._top = next(iter(self.trees.values()))
-        self._at_once = [name for name, tree in self.trees.items() if name != _DISK or tree is self._top]
+        self._at_once = [name for name, tree in self.trees.items() if name != DISK or tree is self._top]
         self._at_end = [name for name in self.trees if name not in self._at_once]
         self._usage = {name: TierUsage() for name in capacities}
         self.layout = layout
         self._points: ResumePoints | None = None
         if layout and layout.point_bytes:
-            self._at_once, self._at_end = [name for name in self.trees if name != _DISK], []
+            self._at_once, self._at_end = [name for name in self.trees if name != DISK], []
             memory = {name: self.trees[name] for name in self._at_once}
-            self._points = ResumePoints(layout, self.history, memory, points or {}, point_wait_s)
+            self._points = ResumePoints(layout, self.history, memory, points, point_wait_s)
 
     def lookup(self, ids: Ids) -> Hit:
         """What a prompt could reuse now. Changes nothing."""
@@ -107,15 +131,16 @@ class CacheModel:
         resume point is left before the last few, which the next turn's template may not repeat.
         """
         running = Running(self.history.begin(ids, now_s, partial=partial))
-        hit = self.lookup(ids[:reusable_blocks]) if self._points else None
-        if _DISK in self.trees:
-            served = hit or self._match(ids)
-            self.budget.served(running.visit, served.blocks - served.tiers[_DISK], served.blocks)
+        hit = self.lookup(ids[:reusable_blocks] if self._points else ids)
+        if DISK in self.trees:
+            self.budget.served(running.visit, hit.blocks - hit.tiers[DISK], hit.blocks)
+        if HOST in self.trees:
+            self._load(ids[: hit.blocks], hit.blocks - hit.tiers.get(GPU, 0), running.visit)
         self._write(self._at_once, ids, running.visit)
         if hold and (resident := self._top.match(ids)):
             running.held = int(ids[resident - 1])
             self._top.hold(running.held)
-        if self._points and hit:
+        if self._points:
             whole = ids[: len(ids) - partial]
             matched = min(hit.blocks + hit.no_resume_point, len(whole))
             running.turn = self._points.prefilled(whole, matched, hit.blocks, running.visit, prompt_tokens)
@@ -138,7 +163,7 @@ class CacheModel:
         if self._points and running.turn:
             if grew:
                 self._points.leave(ids, running.visit, running.turn)
-            if disk := self.trees.get(_DISK):
+            if disk := self.trees.get(DISK):
                 disk.insert(ids[: disk.match(ids)], running.visit)  # renews what it has, and adds nothing
             self.write_points(self.history.now_s)
 
@@ -146,7 +171,7 @@ class CacheModel:
         """Writes to disk the resume points that are due by this time. Infinity writes all that wait."""
         if self._points:
             for write in self._points.due(now_s):
-                if _DISK in self.trees:
+                if DISK in self.trees:
                     self._write_point(self._points, write)
 
     def finish(self, running: Running, now_s: float, signals: Signals) -> None:
@@ -162,22 +187,41 @@ class CacheModel:
             self._usage[name].used_blocks = 0
 
     def usage(self) -> dict[str, TierUsage]:
-        return {
-            name: replace(usage, used_points=self._points.count(name) if self._points else 0)
-            for name, usage in self._usage.items()
-        }
+        """Host memory's blocks are those that are not on the GPU."""
+        usages = {name: replace(usage) for name, usage in self._usage.items()}
+        for name, usage in usages.items():
+            points = self._points.count(name) if self._points else 0
+            usage.used_points = min(points, self._most_points.get(name, points))
+        if GPU in usages and HOST in usages:
+            repeated = min(usages[GPU].used_blocks, usages[HOST].used_blocks)
+            usages[HOST].used_blocks -= repeated
+            usages[HOST].written_blocks -= repeated
+        return usages
 
     def _match(self, ids: Ids) -> Hit:
         tiers, reached = {}, 0
         for name, tree in self.trees.items():
             tiers[name] = max(tree.match(ids) - reached, 0)
             reached += tiers[name]
+        if DISK in tiers and HOST in tiers:  # a read ends where host memory is full
+            tiers[DISK] = min(tiers[DISK], max(self._host_blocks - tiers[HOST], 0))
         return Hit(tiers)
+
+    def _load(self, ids: Ids, blocks: int, visit: Visit) -> None:
+        """Brings the last `blocks` of a prefix to the GPU.
+
+        They keep their room in host memory until they have arrived, while the GPU's victims need room too.
+        """
+        if (doubled := min(blocks, self._host_blocks) - self._ahead_blocks) > 0:
+            host = self.trees[HOST]
+            host.capacity_blocks -= doubled
+            self._write(self._at_once, ids, visit)
+            host.capacity_blocks += doubled
 
     def _write(self, tiers: list[str], ids: Ids, visit: Visit) -> None:
         for name in tiers:
             stop = len(ids)
-            if name == _DISK:
+            if name == DISK:
                 stop = self.budget.admit(visit, self.trees[name].match(ids), stop, self.history.now_s)
             self._account(name, self.trees[name].insert(ids[:stop], visit))
 
@@ -186,7 +230,7 @@ class CacheModel:
 
         A part of it would be of no use, so the rest is written too, and later offers repay it.
         """
-        disk, path, pieces = self.trees[_DISK], write.path, points.pieces(write.path)
+        disk, path, pieces = self.trees[DISK], write.path, points.pieces(write.path)
         if len(path) + len(pieces) > disk.capacity_blocks:
             return
         visit = Visit(write.visit.number, write.visit.prompt_blocks)
@@ -195,11 +239,11 @@ class CacheModel:
         admitted = self.budget.admit(visit, stored, len(path), self.history.now_s) - stored
         if stored < len(path) and not admitted:
             return
-        usage = self._usage[_DISK]
+        usage = self._usage[DISK]
         before = usage.written_blocks
-        self._account(_DISK, disk.insert(path, visit))
+        self._account(DISK, disk.insert(path, visit))
         points.written(write)
-        self._account(_DISK, disk.attach(int(path[-1]), pieces, visit.spans[-1][1]))
+        self._account(DISK, disk.attach(int(path[-1]), pieces, visit.spans[-1][1]))
         self.budget.charge(usage.written_blocks - before - admitted)
         usage.written_points += usage.written_blocks > before
 

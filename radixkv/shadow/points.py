@@ -37,9 +37,10 @@ def points_per_token(layout: KvLayout) -> float:
     return min(ratios, default=0.0)
 
 
-def memory_bytes_per_token(layout: KvLayout) -> int:
+def memory_bytes_per_token(layout: KvLayout, tier: str = "gpu") -> int:
     """What a token of a memory tier takes, with its share of the pool of resume points."""
-    return layout.token_bytes + round(points_per_token(layout) * layout.point_bytes)
+    there = layout.on(tier)
+    return there.token_bytes + round(points_per_token(layout) * there.point_bytes)
 
 
 def point_pools(layout: KvLayout, capacities: dict[str, int]) -> dict[str, int]:

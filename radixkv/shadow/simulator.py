@@ -27,6 +27,7 @@ class Result:
     duration_s: float  # from the trace's first arrival to its last
     no_resume_point_blocks: int = 0  # cached, and computed again because no resume point followed them
     written_points: int = 0  # to disk; their pieces are among its written blocks
+    squared_hit_blocks: int = 0  # the sum of each request's hit squared, which gives the attention spared
 
     @property
     def hit_ratio(self) -> float:
@@ -68,7 +69,7 @@ def replay(requests: Iterable[TraceRequest], model: CacheModel) -> Result:
     """
     hits = dict.fromkeys(model.trees, 0)
     ending: list[tuple[float, int, TraceRequest, Running]] = []
-    requested, no_point, first_s, last_s = 0, 0, 0.0, 0.0
+    requested, no_point, squared, first_s, last_s = 0, 0, 0, 0.0, 0.0
     for number, request in enumerate(requests):
         last_s = request.time_s
         first_s = first_s if number else last_s
@@ -78,6 +79,7 @@ def replay(requests: Iterable[TraceRequest], model: CacheModel) -> Result:
         ids = request.ids if request.partial else _cached(model, request.ids, request.input_tokens)
         hit = model.lookup(ids)
         no_point += hit.no_resume_point
+        squared += hit.blocks**2
         for name, blocks in hit.tiers.items():
             hits[name] += blocks
         tokens = None if request.partial else request.input_tokens
@@ -89,7 +91,7 @@ def replay(requests: Iterable[TraceRequest], model: CacheModel) -> Result:
     usages = model.usage()
     written = {name: usage.written_blocks for name, usage in usages.items()}
     points = sum(usage.written_points for usage in usages.values())
-    return Result(requested, hits, written, last_s - first_s, no_point, points)
+    return Result(requested, hits, written, last_s - first_s, no_point, points, squared)
 
 
 def _cached(model: CacheModel, ids: Ids, tokens: int) -> Ids:

@@ -49,7 +49,7 @@ class TraceRecorder:
 
     def record(self, request: TraceRequest) -> None:
         # Copies, since a view would keep its whole base alive, uncounted.
-        request = replace(request, ids=request.ids.copy(), output_ids=request.output_ids.copy())
+        request = _with_ids(request, np.copy)
         with self._lock:
             self._window.append(request)
             self._free_bytes -= _size_bytes(request)
@@ -72,8 +72,7 @@ class TraceRecorder:
             self._spool.close(timeout_s)
 
     def _line(self, request: TraceRequest, engine: EngineProfile | None) -> bytes:
-        anonymous = replace(request, ids=self._rekey(request.ids), output_ids=self._rekey(request.output_ids))
-        return encode_recorded(anonymous, self._block_tokens, engine)
+        return encode_recorded(_with_ids(request, self._rekey), self._block_tokens, engine)
 
     def _rekey(self, ids: np.ndarray) -> np.ndarray:
         digests = []
@@ -84,5 +83,11 @@ class TraceRecorder:
         return np.frombuffer(b"".join(digests), "<u8")
 
 
+def _with_ids(request: TraceRequest, change: Callable[[np.ndarray], np.ndarray]) -> TraceRequest:
+    repaired = request.repaired and _with_ids(request.repaired, change)
+    return replace(request, ids=change(request.ids), output_ids=change(request.output_ids), repaired=repaired)
+
+
 def _size_bytes(request: TraceRequest) -> int:
-    return request.ids.nbytes + request.output_ids.nbytes + _REQUEST_OVERHEAD_BYTES
+    own_bytes = request.ids.nbytes + request.output_ids.nbytes + _REQUEST_OVERHEAD_BYTES
+    return own_bytes + (_size_bytes(request.repaired) if request.repaired else 0)

@@ -1,7 +1,7 @@
 """A request as the cache sees it: block ids and timings."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated
 
 import msgspec
@@ -27,6 +27,7 @@ class TraceRequest:
     duration_s: float = 0.0
     signals: Signals = field(default_factory=Signals)
     engine_cached_tokens: int | None = None
+    repaired: "TraceRequest | None" = None  # from shadow mode: the request as prod would have changed it
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,10 @@ class Trace:
 
     def __len__(self) -> int:
         return len(self.requests)
+
+    def in_prod(self) -> "Trace":
+        """The requests after the repairs that prod makes to prompts."""
+        return replace(self, requests=[request.repaired or request for request in self])
 
 
 def known_stop(stop: str | None) -> str | None:

@@ -16,6 +16,7 @@ PROBE = """<script>addEventListener("load", () => {
   document.body.textContent = JSON.stringify({
     heading: document.querySelector("h1").textContent,
     config: document.querySelector("#config").textContent,
+    verdict: document.querySelector("#verdict").textContent,
     recommended: all(".recommended").map((row) => row.cells[2].textContent),
     fetched: performance.getEntriesByType("resource").length,
     linked: all("[src], [href]:not([href^='data:']), script").length - 1,
@@ -50,6 +51,7 @@ def test_a_browser_draws_the_curves_from_the_one_file(cli, documents, model_conf
         "heading": f"Cache plan for {model}",
         "config": plan["config"],
         "recommended": [f"{plan['recommended']['hit_rate']:.1%}"],
+        "verdict": plan["comparison"]["verdict"],
         "fetched": 0,
         "linked": 0,
         "overflows": False,

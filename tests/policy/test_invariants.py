@@ -112,7 +112,7 @@ def test_a_tier_reports_exactly_what_it_drops(eviction, kind, steps):
     st.sampled_from(["lru", "lru-frequency"]),
     st.lists(st.tuples(st.booleans(), turns, turns, signals), min_size=20, max_size=50),
 )
-def test_host_memory_repeats_the_gpu_and_running_requests_keep_their_blocks(eviction, steps):
+def test_host_memory_adds_to_the_gpu_and_running_requests_keep_their_blocks(eviction, steps):
     model = CacheModel({"gpu": 14, "host-memory": 20, "nvme": 25}, eviction, 500)
     gpu, host, _ = model.trees.values()
     paths, running = [], []
@@ -128,7 +128,9 @@ def test_host_memory_repeats_the_gpu_and_running_requests_keep_their_blocks(evic
         for name, tree in model.trees.items():
             tree.check()
             usage = model.usage()[name]
-            assert usage.written_blocks - usage.evicted_blocks == usage.used_blocks == tree.used_blocks
+            own_blocks = tree.used_blocks - gpu.used_blocks * (tree is host)
+            assert usage.written_blocks - usage.evicted_blocks == usage.used_blocks == own_blocks
+        assert model.usage()["host-memory"].used_blocks <= 20
         assert resident(gpu, paths) <= resident(host, paths)
         assert all(gpu.match(ids_of(prompt)) >= held for prompt, _, held in running)
         assert model.lookup(paths[0]).blocks == max(tree.match(paths[0]) for tree in model.trees.values())
