@@ -1,3 +1,4 @@
+import json
 import random
 
 import pytest
@@ -10,7 +11,10 @@ pytestmark = pytest.mark.server
 
 def test_a_shadow_server_feeds_metrics_simulate_and_plan(serve, cli, tmp_path):
     logging = {"log-requests": True, "log-requests-format": "json", "log-requests-level": 3}
-    server = serve({"mode": "shadow", "trace": str(tmp_path / "trace.jsonl")}, sglang=logging)
+    server = serve(
+        {"mode": "shadow", "trace": str(tmp_path / "trace.jsonl")},
+        sglang=logging | {"max-total-tokens": 2048},
+    )
     assert_sized_as_built(server)
     pick = random.Random(0)
     documents = [[pick.randrange(10, 1000) for _ in range(640)] for _ in range(8)]  # 2.5 GPU pools
@@ -24,7 +28,19 @@ def test_a_shadow_server_feeds_metrics_simulate_and_plan(serve, cli, tmp_path):
     families = text_string_to_metric_families(server.http.get(f"{server.url}/metrics").text)
     assert [f.samples[0].value for f in families if f.name == "radixkv_hit_rate"] == [stats["hit_rate"]]
 
+    estimates = stats["comparison"]["estimates"]
+    assert list(estimates) == ["stock", "hicache", "radixkv", "radixkv-int8"]
+    assert estimates["stock"]["hit_rate"] == pytest.approx(stats["engine_hit_rate"], abs=0.03)
+    assert estimates["radixkv"]["hit_rate"] == stats["hit_rate"]
+    assert "HiCache (write_back)" in cli("metrics", server.url)
+
+    (tmp_path / "request.json").write_text(json.dumps({"input_ids": [*documents[0], 5]}))
+    found = cli("lookup", tmp_path / "request.json", server.url, "--json")
+    assert (found["mode"], found["cached_tokens"]) == ("shadow", 640)
+    assert [row["requests"] for row in cli("top", server.url, "--json")["hottest"]] == [3] * 5
+
     plan = cli("plan", server.url, "--json")
+    assert "gpu: {" not in plan["config"], "the server's own flag sizes the pool"
     assert plan["today_hit_rate"] == stats["engine_hit_rate"]
     assert plan["assumptions"]["gpu_bytes"] == 2048 * stats["engine"]["bytes_per_token"]
     assert plan["recommended"]["hit_rate"] == pytest.approx(stats["hit_rate"], abs=0.02)
