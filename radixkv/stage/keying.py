@@ -50,12 +50,6 @@ class Keying:
         self._ids = BlockIds()
         self._secret = secrets.token_bytes(16)
 
-    def load(self, host: Host) -> None:
-        pass
-
-    def knows(self, host: Host) -> bool:
-        return True
-
     def forget_roots(self) -> None:
         """Call it when a key may have moved to another tenant."""
         self._roots.clear()
