@@ -16,7 +16,7 @@ from aiohttp import web
 from radixkv.core import wire
 from radixkv.stage import hosts as following
 from radixkv.stage.hosts import Host
-from radixkv.stage.relay import REPLICA_HEADER
+from radixkv.stage.relay import REPLICA_HEADER, Unanswered
 from radixkv.tenancy import named
 
 logger = logging.getLogger(__name__)
@@ -30,7 +30,9 @@ _Group = tuple[str, str]  # a model, and a kind of record
 
 
 class _Declined(Exception):
-    pass
+    def __init__(self, message: str, *, answered: bool = True) -> None:
+        super().__init__(message)
+        self.answered = answered
 
 
 class _Made(msgspec.Struct):
@@ -75,18 +77,29 @@ class Copier:
             await asyncio.sleep(following.RETRY_S)
 
     async def spread_change(self, request: web.Request, reply: web.StreamResponse) -> None:
-        """If the request made, changed or deleted a named cache, copies that before the client is told."""
+        """If the request made, changed or deleted a named cache, copies that before the client is told.
+
+        Raises Unanswered if the replica died first, since the others would then contradict its answer.
+        """
         if not (request.path.startswith(named.ROUTES) and request.method != "GET" and reply.status == 200):
             return
-        name = named.PREFIX + request.path.rstrip("/").rpartition("/")[2]
+        source = next((host for host in self._hosts if host.name == reply.headers.get(REPLICA_HEADER)), None)
+        if source is None or "named" not in source.status.records:
+            return
+        query = {"kind": "named", "name": named.PREFIX + request.path.rstrip("/").rpartition("/")[2]}
         with suppress(msgspec.DecodeError, TimeoutError):  # `run` makes up for what is left undone
             if request.method == "POST" and isinstance(reply, web.Response):
-                name = msgspec.json.decode(reply.text or "", type=_Made).name
-            for (_, kind), hosts in self._groups().items():
-                sources = [host for host in hosts if host.name == reply.headers.get(REPLICA_HEADER)]
-                if kind == "named" and sources:
-                    copies = [self._copy(kind, name, sources, host) for host in hosts if host not in sources]
-                    await asyncio.wait_for(asyncio.gather(*copies, return_exceptions=True), _CLIENT_WAITS_S)
+                query["name"] = msgspec.json.decode(reply.text or "", type=_Made).name
+            async with asyncio.timeout(_CLIENT_WAITS_S):
+                try:
+                    record = await self._call("GET", source, wire.RECORD_ROUTE, query)
+                except _Declined as error:
+                    if error.answered:
+                        return
+                    raise Unanswered(source, broke_off=True) from None
+                others = set(self._groups().get((source.status.model, "named"), ())) - {source}
+                copies = [self._call("PUT", host, wire.RECORD_ROUTE, query, record) for host in others]
+                await asyncio.gather(*copies, return_exceptions=True)
 
     def _groups(self) -> dict[_Group, list[Host]]:
         groups: dict[_Group, list[Host]] = {}
@@ -141,7 +154,7 @@ class Copier:
             ) as reply:
                 data = await reply.read()
         except (aiohttp.ClientError, TimeoutError):
-            raise _Declined(f"{host.name} did not answer") from None
+            raise _Declined(f"{host.name} did not answer", answered=False) from None
         if reply.status != 200:
             raise _Declined(f"{host.name} answered {reply.status}: {data[:300].decode(errors='replace')}")
         return data

@@ -151,11 +151,12 @@ class Proxy:
         hosts = [host for host in self._hosts if host.status.role != "prefill"]
         home, elsewhere = self._homes.get(name), (404, *_UNAVAILABLE)
         hosts.sort(key=lambda host: (host.name != home, host.running))
-        if (asked.stored or "").startswith(CACHE_PREFIX) or call.request.path.startswith(CACHE_ROUTES):
+        is_cache = (asked.stored or "").startswith(CACHE_PREFIX) or call.request.path.startswith(CACHE_ROUTES)
+        if is_cache:
             # Each replica has a copy, so the request can keep to the rules that others do.
             best = self._side(self._serving(asked.scope.model or "", self.ready()), asked)
             hosts = sorted(needed(hosts, "named"), key=lambda host: host not in best)
-        missing, complete = None, True
+        missing, silent = None, set()
         for host in hosts:
             try:
                 if host.state == "down":
@@ -171,8 +172,8 @@ class Proxy:
                 if error.reply is not None and error.reply.status == 404:
                     missing = error.reply
                 else:
-                    complete = False
-        if complete and missing is not None:
+                    silent.add(host)
+        if missing is not None and silent.isdisjoint(needed(hosts, "named") if is_cache else hosts):
             return missing
         return refusal(call.request, 503, "the replica that may hold this response or cache is not answering")
 

@@ -374,6 +374,15 @@ def test_a_replica_that_is_down_or_draining_is_not_asked_for_caches_that_another
     assert router.get("/v1/cachedContents").json() == {"cachedContents": [{"name": "1"}]}
 
 
+def test_a_change_to_a_cache_is_not_confirmed_if_its_replica_dies_before_it_is_copied(rig):
+    async def answer(request):
+        return await (breaking_off if request.path == wire.RECORD_ROUTE else answering(200, {}))(request)
+
+    stub = rig.stub("a", records={"named": ""})
+    stub.answer = answer
+    assert rig.router(stub).delete("/v1/cachedContents/c1").status_code == 502
+
+
 def test_a_tenants_usage_is_never_that_of_only_some_replicas(router, a):
     a.stop()
     reply = router.get("/v1/usage")
