@@ -6,6 +6,7 @@ breakpoint or a fork hits at its first reuse, a chunk is made to end there.
 """
 
 from collections.abc import Callable
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
@@ -15,7 +16,8 @@ from radixkv.cache import points
 from radixkv.engine.scheduler.port import resumed_blocks
 
 _MOVED = "sglang.srt.managers.scheduler_components.prefill_admission"  # in 1.0
-_ADDER = f"{_MOVED if find_spec(_MOVED) else 'sglang.srt.managers.schedule_policy'}.PrefillAdder"
+_ADMISSION = _MOVED if find_spec(_MOVED) else "sglang.srt.managers.schedule_policy"
+ADDER = f"{_ADMISSION}.PrefillAdder"
 
 
 def _add_up_to_next_point(add: Callable[[], object], adder: Any, req: Any, done_blocks: int) -> object:
@@ -39,15 +41,19 @@ def _has_points(adder: Any, req: Any) -> bool:
     return adder.tree_cache.manager.index.has_points and not req.skip_radix_cache_insert
 
 
-@plugin_hook(f"{_ADDER}.add_one_req", HookType.AROUND)
+@plugin_hook(f"{ADDER}.add_one_req", HookType.AROUND)
 def _first_chunk(add: Callable[..., object], adder: Any, req: Any, *args: object, **kwargs: object) -> object:
-    if not _has_points(adder, req) or kwargs.get("has_chunked_req") or adder.new_chunked_req is not None:
+    if not _has_points(adder, req):
         return add(adder, req, *args, **kwargs)
     done_blocks = resumed_blocks(adder.tree_cache.tree_core, req)
+    if kwargs.get("has_chunked_req") or adder.new_chunked_req is not None:
+        if points.next_to_take(req, done_blocks) is not None:  # it waits until it can pause there
+            return import_module(_ADMISSION).AddReqResult.OTHER
+        return add(adder, req, *args, **kwargs)
     return _add_up_to_next_point(lambda: add(adder, req, *args, **kwargs), adder, req, done_blocks)
 
 
-@plugin_hook(f"{_ADDER}.add_chunked_req", HookType.AROUND)
+@plugin_hook(f"{ADDER}.add_chunked_req", HookType.AROUND)
 def _later_chunk(add: Callable[..., object], adder: Any, req: Any, *args: object, **kwargs: object) -> object:
     if not _has_points(adder, req):
         return add(adder, req, *args, **kwargs)

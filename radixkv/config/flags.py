@@ -98,6 +98,8 @@ def server_flags(settings: Settings, cpu_defaults: Mapping[str, object] | None) 
         for variable in conflicts.VARIABLES:
             if as_switch(os.environ.get(variable) or False) is not False:
                 raise ConfigError(f"unset {variable}: that server's requests would skip radixkv's HTTP code")
+    if orders_queue(settings):
+        required["schedule-policy"] = "shortest-prefill-first"  # which `patches/queue_order.py` takes over
     if settings.tenants:
         # No client knows it. Our gate swaps it in, so a request that skipped the gate is turned away.
         required["api-key"] = secrets.token_urlsafe(32)
@@ -114,6 +116,18 @@ def pool_follows_size(settings: Settings, on_cpu: bool) -> bool:
     if cache.gpu.size is None or "max-total-tokens" in _given(settings):
         return False
     return cache.mode == "prod" or on_cpu
+
+
+def orders_queue(settings: Settings) -> bool:
+    """Whether radixkv orders the waiting requests. It does in prod, unless the operator chose an order.
+
+    A decode replica has almost nothing to prefill, and a pipeline's stages learn of a request's end at
+    different times, so their orders could differ.
+    """
+    given = _given(settings)
+    chosen = "schedule-policy" in given or as_switch(given.get("enable-priority-scheduling"))
+    unsuited = roles.role(settings) == "decode" or str(given.get("pp-size", 1)).strip() != "1"
+    return settings.kv_cache.mode == "prod" and not (chosen or unsuited)
 
 
 def _given(settings: Settings) -> Flags:

@@ -21,6 +21,7 @@ def register() -> None:
     import radixkv_patches
 
     from radixkv.config import roles, runtime
+    from radixkv.config.flags import orders_queue
     from radixkv.core import packing
     from radixkv.engine import cpu, cuda
 
@@ -37,6 +38,8 @@ def register() -> None:
     radixkv_patches.apply(*_PATCHES.get(mode, _ALWAYS))
     if mode in _PATCHES or settings.tenants:
         radixkv_patches.apply("grammar_masks")
+    if orders_queue(settings):
+        radixkv_patches.apply("queue_order")
     if settings.metered or settings.semantic_cache.mode != "off":
         radixkv_patches.apply("request_dispatch")
     if role := roles.role(settings):

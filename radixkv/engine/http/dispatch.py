@@ -17,7 +17,7 @@ from sglang.srt.managers.io_struct import (
 from sglang.srt.managers.tokenizer_manager import ServerStatus, TokenizerManager
 
 from radixkv.config.json_types import JsonObject
-from radixkv.core.request import RequestMeta
+from radixkv.core.request import HoldRequest, RequestMeta
 from radixkv.engine import hints
 from radixkv.engine.http import media, quality, refusals, validation
 from radixkv.server import context
@@ -110,9 +110,7 @@ class Dispatcher:
             validation.check_tokenized(request)
         if server.settings.tenants:
             request.extra_key = (extra_key_for(owner.namespace, request.extra_key) or None) if owner else None
-        meta = RequestMeta(request.rid, time.time())
-        if owner is not None:
-            meta = RequestMeta(request.rid, meta.time_s, owner.namespace, owner.memory_only)
+        meta = RequestMeta(request.rid, time.time()) if owner is None else self._meta(owner, request.rid)
         if call is not None:
             prompt = call.add(request)
             if server.observer is not None:
@@ -138,8 +136,14 @@ class Dispatcher:
             claim = prompt.claim = server.guard(self._prompt_cache.claim, owner, tokenized)
             # The engine cannot always take a resume point where one is asked for.
             prompt.read_promised = not server.layout.point_bytes
-        holds = tuple(claim.holds) if claim else ()
-        return RequestMeta(prompt.first_request_id, time.time(), owner.namespace, owner.memory_only, holds)
+        return self._meta(owner, prompt.first_request_id, tuple(claim.holds) if claim else ())
+
+    def _meta(self, owner: RequestContext, rid: str, holds: tuple[HoldRequest, ...] = ()) -> RequestMeta:
+        name = owner.tenant or ""
+        weight = tenant.weight if (tenant := self.server.settings.tenants.get(name)) else 1.0
+        return RequestMeta(
+            rid, time.time(), owner.namespace, owner.memory_only, holds, tenant=name, weight=weight
+        )
 
     async def _counted(self, outputs: Outputs, prompt: PromptState, rid: str) -> Outputs:
         async with aclosing(outputs):
