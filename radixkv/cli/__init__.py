@@ -35,6 +35,7 @@ class LazyGroup(click.Group):
         "explain",
         "hosts",
         "init",
+        "lookup",
         "metrics",
         "offboard",
         "plan",
@@ -46,6 +47,7 @@ class LazyGroup(click.Group):
         "simulate",
         "stage",
         "store",
+        "top",
         "usage",
     ],
 )

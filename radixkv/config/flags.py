@@ -220,7 +220,8 @@ def _conflict(name: str, value: object, cache: KvCache, required: Flags) -> str 
             return "expected a number of tokens"
         return f"it must equal 'kv-cache.block-size', which is {cache.block_size}"
     if name == "max-total-tokens" and cache.mode == "prod" and cache.gpu.size is not None:
-        return "'kv-cache.gpu.size' sets the same pool; keep one of them"
+        agree = cache.gpu.size.unit == "tokens" and str(value) == str(cache.gpu.size.amount)
+        return None if agree else "'kv-cache.gpu.size' sets the same pool; keep one of them"
     if name == "radix-cache-backend" and value == "radixkv":
         return "set 'kv-cache.mode: prod' instead"
     if name in required and as_switch(value) is False:

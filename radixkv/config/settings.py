@@ -25,7 +25,7 @@ Compression = Literal["none", "int8"]
 
 DEFAULT_PORT = 30000
 DEFAULT_TIERS: tuple[Tier, ...] = ("gpu", "host-memory")
-_PACKED_BLOCK_TOKENS = 64  # larger than the default, since each compressed block stores its own ranges
+PACKED_BLOCK_TOKENS = 64  # larger than the default, since each compressed block stores its own ranges
 
 
 def _in_bytes(size: Size) -> Size:
@@ -146,7 +146,7 @@ class Settings(Section):
             return cache
         if re.fullmatch("[1-9][0-9]{0,4}", page_size):
             return cache.with_page_size(int(page_size))
-        return cache if cache.compression == "none" else cache.with_page_size(_PACKED_BLOCK_TOKENS)
+        return cache if cache.compression == "none" else cache.with_page_size(PACKED_BLOCK_TOKENS)
 
     @field_validator("host")
     @classmethod

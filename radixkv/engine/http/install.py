@@ -21,7 +21,7 @@ from radixkv.core.commands import RPC_METHOD
 from radixkv.engine.http import dispatch, prompts, quality, refusals, replica
 from radixkv.engine.http.prefixes import SglangPrefixes
 from radixkv.engine.http.responses import SglangResponses
-from radixkv.server import reload, routes, semantic_cache, usage
+from radixkv.server import inspection, reload, routes, semantic_cache, usage
 from radixkv.server.access import level_of
 from radixkv.server.admission import Admission
 from radixkv.server.flush import FlushMiddleware
@@ -55,6 +55,7 @@ def install() -> None:
     dispatch.current = dispatch.Dispatcher(server, prompt_cache)
     quality.install(app.state, server)
     reload.install(app, server, prompt_cache)
+    inspection.install(app, server, prompt_cache, prefixes)
     replica.install(app, server)
     semantic_cache.install(app, server)
     app.user_middleware = their_layers + app.user_middleware[::-1]  # each was added in front of the last
