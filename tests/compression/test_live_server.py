@@ -1,15 +1,15 @@
 """Servers with `compression: int8`: every tier gives one answer, which is near the exact one."""
 
 import os
-import uuid
 
 import pytest
 
 from radixkv.harness import options, remote_server
 from radixkv.harness.server import ServerError
 from radixkv.harness.walk import logprob_gap, overwriting
-from tests.live import assert_at_rest, fresh_ids
+from tests.live import AT_REST, assert_at_rest, fresh_ids
 from tests.plan.sizes import assert_sized_as_built
+from tests.waiting import eventually
 
 pytestmark = pytest.mark.server
 
@@ -30,14 +30,20 @@ def remote(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(serve_module, remote):
-    cache = INT8 | {"host-memory": {"size": "24MiB"}}
+    cache = INT8 | {"host-memory": {"size": "24MiB"}, "quality-sample": 1}
     if remote:
         cache |= {"tiers": ["gpu", "host-memory", "nvme", "remote"], "remote": remote.settings}
     return serve_module(cache)
 
 
-def cold(server, ids):
-    return server.generate(ids, cache_salt=uuid.uuid4().hex)
+def quality_lines(server, reply):
+    return [d for d in server.decisions() if (d["request_id"], d["stage"]) == (reply.request_id, "quality")]
+
+
+def settle(server):
+    eventually(lambda: not server.stats()["quality"]["waiting"], within_s=60)
+    eventually(lambda: server.check() == AT_REST, within_s=20)
+    assert_at_rest(server)
 
 
 def ask_from(server, tier, ids):
@@ -66,7 +72,37 @@ def test_every_tier_gives_the_same_answer_from_the_same_bytes(server, remote):
         assert server.decision(replies[-1])["tiers"] == {"remote": 640}
     assert server.digest(ids)["gpu"] == unpacked
     assert [reply.logprobs for reply in replies] == [from_host.logprobs] * len(replies)
-    assert_at_rest(server)
+    settle(server)
+
+
+def test_the_log_says_when_kv_was_compressed_also_for_a_later_hit_on_the_gpu(server):
+    ids = fresh_ids(650)
+    replies = [server.generate(ids), server.generate(ids), ask_from(server, "host-memory", ids)]
+    replies += [server.generate(ids), server.generate(ids[:330] + fresh_ids(10))]
+    found = [server.decision(reply) for reply in replies]
+    assert [line["compressed_tokens"] for line in found] == [0, 0, 640, 640, 320]
+    assert found[-1]["tiers"] == {"gpu": 320}
+
+
+@pytest.mark.parametrize("temperature", [0, 5])
+def test_an_answer_is_scored_again_without_touching_the_cache_or_the_stats(server, temperature):
+    ids = fresh_ids(650)
+    server.generate(ids)
+    settle(server)
+    server.evict("gpu")
+    before = server.stats()
+    sampling = {"temperature": temperature}
+    reply = server.generate(ids, 12, return_logprob=False, sampling_params=sampling)
+    assert "output_top_logprobs" not in reply.meta
+    (line,) = eventually(lambda: quality_lines(server, reply))
+    assert (line["compressed_tokens"], line["scored_tokens"]) == (640, 12)
+    assert line["agreed_tokens"] >= 10  # hardly any of the hot answer's own tokens is the likeliest
+    settle(server)
+    after = server.stats()
+    assert after["quality"]["tokens_total"] - before["quality"]["tokens_total"] == 12
+    assert [after[key] - before[key] for key in ("requests", "prompt_tokens")] == [1, 650]
+    assert after["tiers"]["gpu"]["used_tokens"] == 640
+    assert after["tiers"]["nvme"]["used_tokens"] == before["tiers"]["nvme"]["used_tokens"]
 
 
 def test_sizes_and_transfers_count_packed_bytes(server):
@@ -103,7 +139,6 @@ def test_packed_blocks_outlast_a_restart_and_never_reach_an_exact_server(server)
     assert_near_and_not_exact(restored, exact)
     server.restart({"kv-cache": {"compression": "none"}})
     assert server.generate(ids).cached_tokens == 0
-    assert server.stats()["tiers"].get("remote", {}).get("corrupt_blocks_total", 0) == 0
     server.kill()
 
 

@@ -33,7 +33,7 @@ def layers_of(pool: Pool, block_tokens: int) -> Layers:
     """The planes of a pool on the device, each as (tokens, channels). Raises UnpackableError."""
     try:
         info = pool.get_device_pool_infos()[0].buffer_info
-    except (AttributeError, IndexError, NotImplementedError, ValueError):
+    except (AttributeError, IndexError, NotImplementedError, TypeError, ValueError):
         info = None
     if not isinstance(info, MHABufferInfo | MLABufferInfo):
         raise UnpackableError(f"its pool, a {type(pool).__name__}, holds no plain keys and values")
