@@ -49,8 +49,6 @@ class _Prompt:
     reusable_tokens: int = 0  # of a repeat; known once the prod server has started
     # Checksums by tier, from when it was first computed. Computing it again may round differently.
     stored: dict[str, list[str]] | None = None
-    # Under compression: its checksums on the GPU when it first came back from below.
-    unpacked: list[str] | None = None
 
 
 class _Examiner:
@@ -72,10 +70,7 @@ class _Examiner:
             check.same_tokens += reply.tokens == prompt.reference.tokens
             check.logprob_gap = max(check.logprob_gap, logprob_gap(reply, prompt.reference))
             if reply.cached_tokens < prompt.reusable_tokens:
-                prompt.stored = self._server.digest(prompt.ids) if name == COLD else None
-                prompt.unpacked = None
-            elif self._compresses and prompt.unpacked is None and served and "gpu" not in served:
-                prompt.unpacked = self._server.digest(prompt.ids)["gpu"]
+                prompt.stored = self._checksums(prompt) if name == COLD else None
         if name != COLD:
             for prompt in {id(prompt): prompt for prompt, _ in answers}.values():
                 self._compare_bytes(prompt, check)
@@ -93,14 +88,23 @@ class _Examiner:
             check.problems.append(f"an invariant is broken: {state.get('problem')}")
         return check
 
+    def _checksums(self, prompt: _Prompt) -> dict[str, list[str]]:
+        """Compression changes a block once, so later restores are held against the first."""
+        if not self._compresses:
+            return self._server.digest(prompt.ids)
+        overwriting(len(prompt.ids))(self._server, "host-memory")
+        self._server.generate(prompt.ids, _NEW_TOKENS)
+        return {"gpu": self._server.digest(prompt.ids)["gpu"]}
+
     def _compare_bytes(self, prompt: _Prompt, check: Verdict) -> None:
         if not prompt.stored:
             return
         # What lies past the last resume point is computed again each time.
         blocks = prompt.reusable_tokens // self._block_tokens
         for tier, sums in self._server.digest(prompt.ids).items():
-            expected = prompt.unpacked if tier == "gpu" and prompt.unpacked else prompt.stored[tier]
-            same = [now == then for now, then in zip(sums[:blocks], expected, strict=False)]
+            same = [
+                now == then for now, then in zip(sums[:blocks], prompt.stored.get(tier, ()), strict=False)
+            ]
             check.blocks_compared += len(same)
             check.blocks_changed += same.count(False)
 
