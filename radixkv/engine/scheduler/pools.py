@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from sglang.srt.runtime_context import mamba_checkpoint_grid
 
 from radixkv.cache.sizes import GpuPools
+from radixkv.config.geometry import PACKED_BLOCK_TOKENS
 from radixkv.core.layout import KV, KvLayout, Part
 from radixkv.engine.scheduler import packed_pool
 from radixkv.engine.scheduler.parallel import Placement
@@ -32,9 +33,10 @@ def measure(
     sizes = [_token_bytes(each) for each in (pool, *drafts)]
     gpu = _measured(params, sizes, block_tokens, place)
     savings, problem = [], None
+    packed_tokens = block_tokens if packs else max(block_tokens, PACKED_BLOCK_TOKENS)
     for each in (pool, *drafts):
         try:
-            savings.append(_saved_bytes(each, block_tokens))
+            savings.append(_saved_bytes(each, packed_tokens))
         except packed_pool.UnpackableError as error:
             savings.append((0, 0))  # a draft then stays exact
             problem = str(error) if each is pool else problem
