@@ -1,10 +1,11 @@
 """Servers with `compression: int8`: every tier gives one answer, which is near the exact one."""
 
+import json
 import os
 
 import pytest
 
-from radixkv.harness import options, remote_server
+from radixkv.harness import options, remote_server, seeded
 from radixkv.harness.server import ServerError
 from radixkv.harness.walk import logprob_gap, overwriting
 from tests.live import AT_REST, assert_at_rest, fresh_ids
@@ -158,3 +159,14 @@ def test_other_kinds_of_model(serve, kind):
 def test_kv_of_8_bits_is_refused(serve):
     with pytest.raises(ServerError, match="already takes 8 bits"):
         serve(INT8, sglang={"kv-cache-dtype": "fp8_e4m3"})
+
+
+def test_the_self_test_checks_restores_and_scores_int8_beside_fp8(cli, tmp_path):
+    config = tmp_path / "config.yaml"
+    config.write_text(json.dumps(seeded.settings() | {"kv-cache": INT8}))
+    lengths = ("--prefix-tokens", 256, "--quality-tokens", 256)
+    report = cli("selftest", config, *lengths, "--scratch", tmp_path, "--json", env={"OMP_NUM_THREADS": "1"})
+    assert all(check["blocks_compared"] for check in report["checks"] if "host-memory" in check["name"])
+    exact, int8, fp8 = report["quality"]
+    assert exact["kl"] == 0 < int8["kl"] < fp8["kl"]
+    assert exact["same_tokens"] == exact["tokens"] == int8["tokens"] > 1000
