@@ -17,7 +17,7 @@ from radixkv.config.settings import KvCache
 FORMAT = "int8/1"
 EXACT_ROWS = 3
 STEPS = 255
-_MOST_GROUP_TOKENS = 64
+MOST_GROUP_TOKENS = 64
 _LEAST_GROUP_TOKENS = 16
 
 
@@ -41,7 +41,7 @@ def obstacle(element_bytes: int, block_tokens: int) -> str | None:
 
 
 def group_tokens(block_tokens: int) -> int:
-    return min(block_tokens, _MOST_GROUP_TOKENS)
+    return min(block_tokens, MOST_GROUP_TOKENS)
 
 
 def channel_bytes(element_bytes: int, tokens: int) -> int:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from sglang.srt.runtime_context import mamba_checkpoint_grid
 
 from radixkv.cache.sizes import GpuPools
-from radixkv.config.geometry import PACKED_BLOCK_TOKENS
+from radixkv.core import packing
 from radixkv.core.layout import KV, KvLayout, Part
 from radixkv.engine.scheduler import packed_pool
 from radixkv.engine.scheduler.parallel import Placement
@@ -33,7 +33,7 @@ def measure(
     sizes = [_token_bytes(each) for each in (pool, *drafts)]
     gpu = _measured(params, sizes, block_tokens, place)
     savings, problem = [], None
-    packed_tokens = block_tokens if packs else max(block_tokens, PACKED_BLOCK_TOKENS)
+    packed_tokens = block_tokens if packs else max(block_tokens, packing.MOST_GROUP_TOKENS)
     for each in (pool, *drafts):
         try:
             savings.append(_saved_bytes(each, packed_tokens))
