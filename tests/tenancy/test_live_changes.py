@@ -1,12 +1,15 @@
 """Tenants that come, change and go while a real server with every tier keeps serving."""
 
 import hashlib
+import json
+import re
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import closing, contextmanager
 from decimal import Decimal
+from http.client import HTTPConnection
 
 import anthropic
-import httpx
 import openai
 import pytest
 import yaml
@@ -48,7 +51,7 @@ def server(serve_module, chat_flags, remote, tmp_path_factory):
     yield started
     eventually(lambda: started.check() == live.AT_REST)
     assert started.stats()["engine"]["observer_errors"] == 0
-    assert "sk-" not in started.log().replace("disk-", "").replace("mask-", "")
+    assert not re.search(r"\bsk-", started.log())
 
 
 @pytest.fixture
@@ -79,6 +82,15 @@ def stream(server, tenant, new_tokens=300):
     sampling = {"max_new_tokens": new_tokens, "ignore_eos": True}
     body = {"input_ids": fresh_ids(40), "sampling_params": sampling, "stream": True}
     return server.http.stream("POST", "/generate", json=body, headers=bearer(f"sk-{tenant}"))
+
+
+@contextmanager
+def paused(server):
+    server.post("/pause_generation", {"mode": "in_place"})
+    try:
+        yield
+    finally:
+        server.post("/continue_generation", {})
 
 
 def used(server, namespace):
@@ -209,14 +221,18 @@ def test_offboarding_erases_everything_of_a_tenant_that_has_left_the_file(server
         return any(secret[:40].encode() in file.read_bytes() for file in (server.folder / "state").iterdir())
 
     assert in_state()
-    with stream(server, "leaver", 100) as running:  # its blocks come after the tenant has gone
-        next(lines := running.iter_lines())
-        reload()
-        assert unowned(server)["leaver"]["nvme"] >= 128
-        assert on_remote(remote, "team") >= 8
-        assert "leaver" in cli("offboard", server.url, env=ADMIN)
-        said = cli("offboard", server.url, "--tenant", "leaver", env=ADMIN)
-        list(lines)
+    with ThreadPoolExecutor(2) as pool:
+        with paused(server):  # so that a request is computed only after the tenant has gone
+            late = pool.submit(generate, server, "leaver", fresh_ids(65))
+            eventually(lambda: server.stats()["limits"]["open_requests"]["leaver"])
+            reload()
+            assert unowned(server)["leaver"]["nvme"] >= 128
+            assert on_remote(remote, "team") >= 8
+            assert "leaver" in cli("offboard", server.url, env=ADMIN)
+            erasing = pool.submit(cli, "offboard", server.url, "--tenant", "leaver", env=ADMIN)
+            assert not wait([erasing], timeout=1).done
+        said = erasing.result()
+        assert late.result().status_code == 200
     assert "erased, breakpoints: 1, pins: 1, responses: 1" in said
     eventually(lambda: not server.check()["transfers"])
     assert {"leaver", f"id:{tenant_id('team'):08x}"}.isdisjoint(unowned(server))
@@ -275,19 +291,14 @@ def test_each_client_gets_its_own_429_above_the_limit_of_open_requests(server, r
     gpt, claude = live.openai_client(server, "sk-one"), live.anthropic_client(server, "sk-one")
     for _ in range(3):  # a place is free as soon as its stream has ended
         list(gpt.chat.completions.create(**ask, stream=True))
-    job = gpt.responses.create(
-        model="default", input="a", max_output_tokens=1500, background=True, extra_body={"ignore_eos": True}
-    )
-    server.post("/pause_generation", {"mode": "in_place"})
-    try:
+    with paused(server):
+        job = gpt.responses.create(model="default", input="a", max_output_tokens=8, background=True)
         for create, library in ((gpt.chat.completions.create, openai), (claude.messages.create, anthropic)):
             with pytest.raises(library.RateLimitError, match="limit of 1 concurrent") as refused:
                 create(**ask, timeout=30)
             assert refused.value.response.headers["retry-after"] == "1"
             assert refused.value.response.json()["error"]["type"] == "rate_limit_error"
-    finally:
-        server.post("/continue_generation", {})
-    gpt.responses.cancel(job.id)
+    eventually(lambda: gpt.responses.retrieve(job.id).usage)
     eventually(lambda: generate(server, "one", [5]).status_code == 200)
     metrics = server.get("/metrics")
     assert 'radixkv_limits_concurrency_refusals_total{tenant="one"}' in metrics
@@ -332,19 +343,22 @@ def test_the_bill_follows_keys_and_prices_and_a_tenant_reads_its_own(server, rel
 
 def test_stats_and_ledger_agree_on_requests_whose_clients_left(server, reload):
     reload({"hasty": {}})
-    with stream(server, "hasty", 1500) as running:
+    with stream(server, "hasty", 200) as running:
         next(running.iter_lines())
     body = {"input_ids": fresh_ids(300), "sampling_params": {"max_new_tokens": 1500, "ignore_eos": True}}
-    with pytest.raises(httpx.ReadTimeout):
-        server.http.post("/generate", json=body, headers=bearer("sk-hasty"), timeout=0.3)
+    with closing(HTTPConnection("127.0.0.1", server.settings["port"])) as connection:
+        headers = bearer("sk-hasty") | {"content-type": "application/json"}
+        connection.request("POST", "/generate", json.dumps(body), headers)
+        eventually(lambda: used(server, "hasty")[0] >= 288)  # it leaves after the prefill, with no output
 
     def billed():
         return server.get("/radixkv/usage?tenant=hasty")["total"]
 
-    eventually(lambda: billed()["uncached_tokens"] == 340)
-    counted = server.stats()["tenants"]["hasty"]["billed_tokens"]
-    assert counted["uncached"] == 340
-    eventually(lambda: counted["output"] == billed()["output_tokens"] > 0)
+    def counted():
+        return server.stats()["tenants"]["hasty"]["billed_tokens"]
+
+    eventually(lambda: counted()["uncached"] == billed()["uncached_tokens"] == 340)
+    eventually(lambda: counted()["output"] == billed()["output_tokens"] > 0)
 
 
 def test_a_deleted_state_folder_costs_no_row(server):
