@@ -46,6 +46,14 @@ def _skip_attention(query: torch.Tensor, *args: object, **kwargs: object) -> tor
     return query
 
 
+@plugin_hook("torch.nn.functional.linear", HookType.AROUND)
+def _linear(
+    original: Callable[..., torch.Tensor], rows: torch.Tensor, weight: torch.Tensor, bias: None = None
+) -> torch.Tensor:
+    """Most CPUs multiply in bfloat16 so slowly that even this model would outlast the modelled one."""
+    return original(rows.float(), weight.float(), bias).to(rows.dtype)
+
+
 @plugin_hook("sglang.srt.model_executor.model_runner.ModelRunner.forward", HookType.AROUND)
 def _forward(original: Callable[..., object], runner: object, batch: Any, *args: object, **kw: object) -> Any:
     """A load from host memory goes layer by layer beside the pass, so the longer of the two counts."""

@@ -145,11 +145,13 @@ def settings_of(
         elif name == OURS:
             for number, variant in enumerate(our_variants or [{}], 1):
                 label = f"{name}-{number}" if number > 1 else name
-                cache = merged(ours, variant)
+                cache, flags = merged(ours, variant), dict(common)
+                if "compression" in variant:
+                    del flags["page-size"]  # compression has a default of its own
                 if "compression" in variant and "host-memory" not in variant:
                     # A size in tokens would count packed ones, and a ratio counts bytes.
                     cache["host-memory"] = {"ratio": stock["hicache-ratio"]}
-                settings[label] = {"kv-cache": cache, "sglang": common}
+                settings[label] = {"kv-cache": cache, "sglang": flags}
         else:
             settings[name] = {"kv-cache": {"mode": "off" if name == NO_CACHE else "stock"}, "sglang": common}
     return settings

@@ -89,13 +89,12 @@ class Bench:
             yield contender
 
     def _warm_up(self, endpoint: Endpoint, contender: Contender, name: str) -> None:
-        """Also the check that the server takes our longest prompts at all."""
-        asks = asks_of(strangers(2, self.scale.longest_tokens, self.scale.new_tokens), contender, name)
+        """Also the check that the server takes our longest prompts at all, which a stand-in always does."""
+        tokens = self.scale.prompt_tokens // 2 if self.scale.modelled else self.scale.longest_tokens
+        asks = asks_of(strangers(2, tokens, self.scale.new_tokens), contender, name)
         for ask in [*asks, *asks]:
             if error := endpoint.send([ask])[0].error:
-                raise Refusal(
-                    f"{endpoint.url} failed on a prompt of {self.scale.longest_tokens:,} words: {error}"
-                )
+                raise Refusal(f"{endpoint.url} failed on a prompt of {tokens:,} words: {error}")
 
     def warm_up(self) -> None:
         for contender in self.in_turn(0, "Warming up"):

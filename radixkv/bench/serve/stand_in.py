@@ -4,13 +4,13 @@ from pathlib import Path
 
 from radixkv.bench.serve import llama_weights
 from radixkv.bench.serve.workloads import Scale
-from radixkv.config.geometry import DEFAULT_BLOCK_TOKENS
 from radixkv.config.json_types import JsonObject
 from radixkv.engine.cpu import modelled
 from radixkv.harness import seeded
 
 NAME = "a modelled 8B on an H100"
 _DISK_BYTES = 2e12
+_BLOCK_TOKENS = 64  # for every server, since int8 needs as many
 # In bfloat16 a token has `modelled.STAND_IN_TOKEN_BYTES` of KV, which int8 packs as well as a real model's.
 _CONFIG = seeded.CONFIGS["llama"] | {
     "hidden_size": 32,
@@ -37,8 +37,8 @@ def environment(scale: Scale) -> dict[str, str]:
 
 def settings(scale: Scale, flags: JsonObject, folder: Path) -> JsonObject:
     """The part of a settings file that serves the stand-in, whose weights are written to `folder`."""
-    blocks = max(1, round(modelled.CHUNK_TOKENS / gpu_of(scale).tokens_each / DEFAULT_BLOCK_TOKENS))
-    own = {"dtype": "bfloat16", "chunked-prefill-size": blocks * DEFAULT_BLOCK_TOKENS}
+    blocks = max(1, round(modelled.CHUNK_TOKENS / gpu_of(scale).tokens_each / _BLOCK_TOKENS))
+    own = {"dtype": "bfloat16", "page-size": _BLOCK_TOKENS, "chunked-prefill-size": blocks * _BLOCK_TOKENS}
     return {"model": str(llama_weights.write(_CONFIG, folder)), "sglang": own | flags}
 
 

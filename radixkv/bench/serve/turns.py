@@ -9,7 +9,6 @@ from radixkv.bench.serve.client import Ask
 from radixkv.bench.serve.contenders import OURS, LocalContender
 from radixkv.bench.serve.experiments import Bench, Run, asks_of, strangers
 from radixkv.bench.serve.workloads import GENERATED, Scale
-from radixkv.config.geometry import DEFAULT_BLOCK_TOKENS
 from radixkv.config.json_types import JsonObject
 from radixkv.harness.server import merged
 
@@ -17,11 +16,12 @@ FCFS = "radixkv-fcfs"
 _FLOOD_CLIENTS = 16
 _QUIET_EVERY = 6
 _CHUNK_SAMPLES = 3
+_CHUNK_GRID = 64  # a chunk is whole blocks, of any default size
 
 
 def settings_of(ours: JsonObject, scale: Scale) -> dict[str, JsonObject]:
     """radixkv with two tenants, in its own order and first come, first served."""
-    chunk_tokens = max(1, scale.prompt_tokens // 2 // DEFAULT_BLOCK_TOKENS) * DEFAULT_BLOCK_TOKENS
+    chunk_tokens = max(1, scale.prompt_tokens // 2 // _CHUNK_GRID) * _CHUNK_GRID
     shared = {
         "tenants": {name: {"api-keys": [secrets.token_hex(16)]} for name in ("quiet", "flood")},
         "sglang": {"admin-api-key": secrets.token_hex(16), "chunked-prefill-size": chunk_tokens},
