@@ -61,9 +61,10 @@ def host_tokens(monkeypatch, tmp_path):
 def test_the_host_pool_needs_no_reserve_beyond_its_size(host_tokens):
     assert host_tokens(0.6, "12288 tokens") == 12288
     assert host_tokens(3) == 8192
+    assert host_tokens(3, "1024 tokens") == 1024
 
 
-@pytest.mark.parametrize(("free_gib", "size"), [(0.5, "12288 tokens"), (0.2, None), (3, "4096 tokens")])
+@pytest.mark.parametrize(("free_gib", "size"), [(0.5, "12288 tokens"), (0.02, None), (3, "8 tokens")])
 def test_a_host_pool_that_cannot_work_is_refused_by_our_own_key(host_tokens, free_gib, size):
     with pytest.raises(RuntimeError, match=r"^kv-cache\.host-memory\.size"):
         host_tokens(free_gib, size)

@@ -1,26 +1,31 @@
 """A live server whose host memory is half the size of its GPU pool."""
 
+import os
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from radixkv.harness import seeded
-from tests.live import same_answer
+from tests.live import AT_REST, fresh_ids, same_answer
+from tests.waiting import eventually
 
 pytestmark = pytest.mark.server
 
 GPU_TOKENS, HOST_TOKENS, PROMPT_TOKENS = 2048, 1024, 128
+SIZES = {"gpu": {"size": f"{GPU_TOKENS} tokens"}, "host-memory": {"size": f"{HOST_TOKENS} tokens"}}
 
 
 @pytest.fixture(scope="module")
 def shared(serve_module):
-    sizes = {"gpu": {"size": f"{GPU_TOKENS} tokens"}, "host-memory": {"size": f"{HOST_TOKENS} tokens"}}
-    return serve_module(sizes | {"eviction": "lru"})
+    return serve_module(SIZES | {"eviction": "lru"})
 
 
 @pytest.fixture
 def server(shared):
     shared.flush()
     yield shared
-    assert shared.check() == {"ok": True, "transfers": 0, "locked_tokens": 0, "leaked_tokens": 0}
+    assert shared.check() == AT_REST
 
 
 def test_the_gpu_and_host_memory_together_hold_about_their_sum(server):
@@ -44,3 +49,28 @@ def test_a_prompt_longer_than_host_memory_reaches_the_disk_whole(server):
     reply = server.generate(prefix)
     assert server.decision(reply)["tiers"] == {"nvme": HOST_TOKENS}, "a restore ends when host memory is full"
     assert same_answer(reply, cold)
+
+
+@pytest.mark.parametrize("kind", os.environ.get("RADIXKV_TEST_KINDS", "state").split())
+def test_two_ranks_keep_the_answers_of_conversations_that_overflow_both_pools(serve, kind):
+    server = serve(SIZES | {"nvme": {"size": "256MiB"}}, model=kind, sglang={"tp-size": 2})
+    system = fresh_ids(140)
+
+    def converse(_):
+        ids = system
+        for _ in range(3):
+            ids = ids + fresh_ids(200)
+            reply = server.generate(ids, 2)
+        return ids, reply
+
+    with ThreadPoolExecutor(8) as pool:
+        last_turns = list(pool.map(converse, range(8)))
+    assert sum(reply.cached_tokens >= 512 for _, reply in last_turns) >= 4
+    for ids, reply in last_turns[:4]:
+        assert same_answer(reply, server.generate(ids, 2, cache_salt=uuid.uuid4().hex))
+    eventually(lambda: server.check() == AT_REST, within_s=20)
+    server.evict("host-memory")
+    ids, first = last_turns[0]
+    again = server.generate(ids, 2)
+    assert server.decision(again)["tiers"].get("nvme", 0) >= 512
+    assert same_answer(again, first)
