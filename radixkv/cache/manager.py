@@ -152,7 +152,7 @@ class CacheManager:
         state, blocks = request.radixkv, self.layout.blocks_in(len(request.origin_input_ids))
         if len(state.keys) < blocks and matched is not None:
             state.adopt(path_to(matched))
-        return np.ascontiguousarray(keys_of(request, blocks)[:, 0])
+        return keys_of(request, blocks)[:, 0]
 
     def computed(self, request: Request, node: Node, tokens: int) -> None:
         """The engine has the KV of the request's first `tokens`, and has put it in the tree down to
@@ -384,7 +384,7 @@ class CacheManager:
         spans = iter(visit.spans)
         known, start, (span_end, mark) = 0, 0, next(spans, (0, None))
         for node in path_to(last):
-            end = start + len(node.key) // size
+            end = start + (len(node.state.keys) or len(node.key) // size)
             if not len(node.state.keys):
                 node.state.keys = keys[start:end].copy()
             elif known == start:

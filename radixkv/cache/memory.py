@@ -107,7 +107,8 @@ class MemoryIndex:
             state.reloaded &= on_gpu
         gpu, host = self.levels
         if on_gpu and not (locked or state.gpu_children):
-            self._add_leaf(gpu, node)
+            if self.has_points or node not in gpu:
+                self._add_leaf(gpu, node)
         elif node in gpu:
             gpu.discard(node)
         if in_host and not (on_gpu or locked or host_locked or node.children):
@@ -143,9 +144,9 @@ class MemoryIndex:
         self._charge(node, not node.evicted, node.backuped)
 
     def _charge(self, node: Node, on_gpu: bool, in_host: bool) -> None:
-        state, tokens = node.state, len(node.key)
+        state = node.state
         state.levels = on_gpu, in_host
-        gpu = host = tokens // self._block_tokens
+        gpu = host = blocks = len(state.keys) or len(node.key) // self._block_tokens
         if self.has_points:
             gpu_bytes, host_bytes = self.tree.point_bytes(node)
             gpu, host = gpu - (-gpu_bytes // self._block_bytes), host - (-host_bytes // self._block_bytes)
@@ -154,16 +155,18 @@ class MemoryIndex:
         if (tenant, gpu, host) != before:
             state.accounted = tenant, gpu, host
             for level, was, now in ((GPU, before[1], gpu), (HOST, before[2], host)):
+                if not (was or now):
+                    continue
                 used = self.levels[level].shares.used
                 used[before[0]] -= was
                 used[tenant] += now
                 if was and not (now or gpu):
-                    self.evicted_tokens[level] += tokens
+                    self.evicted_tokens[level] += blocks * self._block_tokens
             if gpu and host:
                 self.duplicates[node] = None
             else:
                 self.duplicates.pop(node, None)
-            if not gpu:
+            if not gpu and node in self.outgoing:
                 self._stays(node)
         if self.changed is not None:
             self.changed[node.id] = node

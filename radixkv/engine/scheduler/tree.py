@@ -148,9 +148,23 @@ class PolicyTree(UnifiedTreeCore):
     @override
     def _is_device_leaf(self, node: TreeNode) -> bool:
         """Stock scans the node's children to tell."""
-        if node.parent is None or node.evicted or node.state.gpu_children:
-            return False
-        return not any(data.lock_ref for data in node.component_data)
+        data = node.component_data[FULL]  # a lock on any other part comes with one on this
+        return (
+            node.parent is not None
+            and data.value is not None
+            and not (data.lock_ref or node.state.gpu_children)
+        )
+
+    @override
+    def _touch_node(self, node: Node) -> None:
+        """Only windows and states go by SGLang's record of when a node was used."""
+        if self.extras:
+            super()._touch_node(node)
+
+    @override
+    def _inc_hit_count_and_check(self, node: Node) -> bool:
+        """Only the manager starts a copy to host memory."""
+        return False
 
     @override
     def _remove_leaf_from_parent(self, node: TreeNode) -> None:
