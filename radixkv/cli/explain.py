@@ -166,10 +166,11 @@ def _print_live(report: JsonObject) -> None:
     losses = [(entry, found) for entry in tenants for found in entry["findings"]]
     for entry, found in sorted(losses, key=lambda loss: -loss[1]["avoidable_tokens"]):
         lost, cause = found["avoidable_tokens"], f"{CAUSES[found['cause']][0]} {found['place']}".strip()
+        share = lost / max(entry["prompt_tokens"], 1)
+        amount = f"{share:.0%}" if share >= 0.01 else "under 1%"
         say(
             "",
-            f"{entry['tenant'] or 'The traffic'} loses {lost / max(entry['prompt_tokens'], 1):.0%} "
-            f"of its prompt tokens to {cause}.",
+            f"{entry['tenant'] or 'The traffic'} loses {amount} of its prompt tokens to {cause}.",
             f"  That is {lost:,} tokens, in {found['requests']:,} of {entry['requests']:,} requests.",
         )
         if example := found.get("example"):

@@ -1,6 +1,7 @@
 """Logged requests as the tokens that a model would be given."""
 
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -74,10 +75,11 @@ class ServerTokenizer(Tokenizer):
             return []
         if request.messages:
             bare, question = replace(request, tools=[]), {"role": "user", "content": "?"}
-            asked = self.decode(self.chat(bare, [question]))
-            whole = self.decode(self.chat(bare, [question, request.reply], for_reply=False))
-            if whole.startswith(asked):
-                return self.encode(whole.removeprefix(asked))
+            with suppress(ValueError):  # a reply that the template refuses does not undo the request
+                asked = self.decode(self.chat(bare, [question]))
+                whole = self.decode(self.chat(bare, [question, request.reply], for_reply=False))
+                if whole.startswith(asked):
+                    return self.encode(whole.removeprefix(asked))
         return self.encode(request.reply["content"])
 
 

@@ -113,7 +113,7 @@ def allows(renderer, choice, answer, **fields):
     ("parser", "call"),
     [
         ("hermes", '<tool_call>{"name":"NAME", "arguments":{}}</tool_call>'),
-        ("qwen25", '<tool_call>\n{"name":"NAME", "arguments":{}}\n</tool_call>'),
+        ("qwen", '<tool_call>\n{"name":"NAME", "arguments":{}}\n</tool_call>'),
     ],
 )
 def test_the_answer_is_held_to_the_choice(renderers, parser, call):
