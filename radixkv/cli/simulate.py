@@ -6,10 +6,11 @@ from pathlib import Path
 import click
 
 from radixkv.cli._terminal import BadInput, console, echo_json, plain, progress_bar, say, table
+from radixkv.config.settings import PACKED_BLOCK_TOKENS
 from radixkv.config.size import format_bytes
 from radixkv.core import packing
 from radixkv.core.layout import KvLayout
-from radixkv.plan.model_config import PACKED_BLOCK_TOKENS, engine_for, is_same_model
+from radixkv.plan.model_config import engine_for, is_same_model
 from radixkv.shadow.model import as_configured, with_staging
 from radixkv.shadow.points import memory_bytes_per_token
 from radixkv.shadow.simulator import POLICIES, POLICIES_WITH_POINTS, simulate

@@ -7,10 +7,9 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from radixkv.config.json_types import JsonObject
+from radixkv.config.settings import PACKED_BLOCK_TOKENS
 from radixkv.core.model_shape import CONFIG_FILE, QUANTIZATION_FILE, layout_of, read_config
 from radixkv.traces.engine import EngineProfile
-
-PACKED_BLOCK_TOKENS = 64  # what an unset block size becomes under int8
 
 
 def is_same_model(first: str, second: str) -> bool:

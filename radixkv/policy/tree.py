@@ -271,7 +271,11 @@ class BlockTree:
                 while run.ids[keep - 1] not in needed:
                     keep -= 1
             if keep < len(run.ids):
-                self._cut_tail(run, keep, evicted)
+                self._cut_tail(run, self._cut_at(run.ids, keep), evicted)
+
+    def _cut_at(self, ids: Path, most: int) -> int:
+        """How many of a run's blocks an eviction leaves, given that it may leave `most`."""
+        return most
 
     def _link(self, run: _Run) -> None:
         self.used_blocks += len(run.ids)

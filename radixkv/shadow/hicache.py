@@ -5,7 +5,6 @@ from functools import partial
 from radixkv.core.layout import KvLayout
 from radixkv.policy import BlockTree, History, Ids, Visit
 from radixkv.policy.paths import Path
-from radixkv.policy.tree import _Run
 from radixkv.shadow.model import DISK, GPU, HOST, CacheModel
 
 _CHUNK_TOKENS = 8192  # SGLang's usual `chunked-prefill-size`; each chunk of a prompt becomes a node
@@ -20,10 +19,10 @@ class _NodeTree(BlockTree):
         super().__init__(history, capacity_blocks, above=above)
         self._node_ends = node_ends
 
-    def _cut_tail(self, run: _Run, keep: int, gone: Path) -> None:
-        while keep and run.ids[keep - 1] not in self._node_ends:
-            keep -= 1
-        super()._cut_tail(run, keep, gone)
+    def _cut_at(self, ids: Path, most: int) -> int:
+        while most and ids[most - 1] not in self._node_ends:
+            most -= 1
+        return most
 
 
 class HiCacheModel(CacheModel):
