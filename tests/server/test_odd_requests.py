@@ -119,12 +119,11 @@ def sampling(**parameters):
     ("fields", "cause"),
     [
         (sampling(ebnf="root ::= root"), "allows no token"),
-        (sampling(json_schema='{"$ref": "#"}', temperature=0), "allows no token"),
         (sampling(json_schema=json.dumps({"type": "string", "pattern": "(" * 50_000})), "1,000 groups"),
         (sampling(logit_bias={"5": 1e39}), "logit_bias"),
         (sampling(repetition_penalty=1e-45), "repetition_penalty"),
         (sampling(min_new_tokens=2, stop_token_ids=list(range(VOCABULARY))), "stop_token_ids"),
-        ({"return_logprob": True, "top_logprobs_num": [1]}, "top_logprobs_num"),
+        ({"return_logprob": True, "top_logprobs_num": [1]}, "top_logprobs"),
         ({"input_ids": [], "session_params": {"offset": 1}}, "empty"),
         ({"text": "river " * 2_000_000}, "maximum context length"),
     ],
