@@ -66,8 +66,12 @@ class RemoteStore:
         return self._enabled and not self._lanes.closed and self._health.allows(kind)
 
     def _batch_blocks(self, lane: str, blocks: int) -> int:
-        """Each batch costs time under the GIL, so they are as large as still gives every worker one."""
-        return max(self._least_blocks, min(self._most_blocks, -(-blocks // WORKERS[lane])))
+        """Each batch costs time under the GIL, so they are as large as still gives every worker one.
+
+        Reads stop at half the size, since a request waits for them and the largest batches slow them down.
+        """
+        most_blocks = self._most_blocks // 2 if lane == "read" else self._most_blocks
+        return max(self._least_blocks, min(most_blocks, -(-blocks // WORKERS[lane])))
 
     @property
     def purges_owed(self) -> int:
