@@ -15,7 +15,7 @@ sglang:
 kv-cache:
   mode: prod                         # `stock` is the rollback
   tiers: [gpu, host-memory, nvme]
-  host-memory: {size: 1.2M tokens}   # 165 GiB; must exceed the GPU pool
+  host-memory: {size: 1.2M tokens}   # 165 GiB, which adds to the GPU pool
   nvme:
     path: ${RADIXKV_NVME:-~/.cache/radixkv/production}   # a folder on the NVMe drive
     size: 10M tokens                 # 1.5 TB

@@ -158,7 +158,7 @@ def _required(cache: KvCache) -> Flags:
     if cache.mode == "prod" and len(cache.tiers) > 1:
         flags |= {
             "enable-hierarchical-cache": True,
-            "hicache-write-policy": "write_through",
+            "hicache-write-policy": "write_through",  # of the controller; the manager decides what is copied
             "hicache-io-backend": "kernel",
             "hicache-mem-layout": "page_first",
         }
