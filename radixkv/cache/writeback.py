@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from radixkv.cache.base import (
+    GPU,
     NVME,
     Clock,
     Engine,
@@ -112,7 +113,9 @@ class Writeback:
         self._jobs: list[_Job] = []
         self._writes: list[_Write] = []
         self._delayed: dict[Node, _Delayed] = {}  # oldest first
-        self._most_delayed = min(host_points // 2, _MOST_DELAYED)
+        # A host memory no larger than the GPU pool may have no room for a point that waits.
+        can_delay = host.capacity_blocks > engine.capacity_blocks(GPU)
+        self._most_delayed = min(host_points // 2, _MOST_DELAYED) * can_delay
         self._oldest_is_prompt = True
         # A write locks its pages. The cap keeps a hung disk from locking the whole pool.
         self._most_blocks_in_flight = max(host.capacity_blocks // 2, 1)
@@ -291,7 +294,7 @@ class Writeback:
             self._end_delay(node)  # if it is not among the points, this turn has gone on from it
             if count not in points:
                 continue
-            if job.visit is not None and points[count] and self._local:
+            if job.visit is not None and points[count] and self._local and self._most_delayed:
                 self._delayed[node] = _Delayed(job.visit, self._now_s + POINT_DELAY_S)
                 self._index.unwritten[node] = False
             if tiers := [tier for tier in job.tiers if not tier.is_local or node not in self._delayed]:

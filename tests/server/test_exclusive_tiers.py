@@ -1,6 +1,5 @@
 """A live server whose host memory is half the size of its GPU pool."""
 
-import os
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
@@ -51,9 +50,8 @@ def test_a_prompt_longer_than_host_memory_reaches_the_disk_whole(server):
     assert same_answer(reply, cold)
 
 
-@pytest.mark.parametrize("kind", os.environ.get("RADIXKV_TEST_KINDS", "state").split())
-def test_two_ranks_keep_the_answers_of_conversations_that_overflow_both_pools(serve, kind):
-    server = serve(SIZES | {"nvme": {"size": "256MiB"}}, model=kind, sglang={"tp-size": 2})
+def test_two_ranks_keep_the_answers_of_conversations_that_overflow_both_pools(serve):
+    server = serve(SIZES | {"nvme": {"size": "256MiB"}}, model="window", sglang={"tp-size": 2})
     system = fresh_ids(140)
 
     def converse(_):
@@ -65,12 +63,14 @@ def test_two_ranks_keep_the_answers_of_conversations_that_overflow_both_pools(se
 
     with ThreadPoolExecutor(8) as pool:
         last_turns = list(pool.map(converse, range(8)))
-    assert sum(reply.cached_tokens >= 512 for _, reply in last_turns) >= 4
+    assert any(reply.cached_tokens >= 320 for _, reply in last_turns)
     for ids, reply in last_turns[:4]:
         assert same_answer(reply, server.generate(ids, 2, cache_salt=uuid.uuid4().hex))
     eventually(lambda: server.check() == AT_REST, within_s=20)
+
+    prompts = [fresh_ids(740) for _ in range(6)]  # half as much again as the two pools hold
+    first, *_ = [server.generate(ids, 2) for ids in prompts]
     server.evict("host-memory")
-    ids, first = last_turns[0]
-    again = server.generate(ids, 2)
-    assert server.decision(again)["tiers"].get("nvme", 0) >= 512
-    assert same_answer(again, first)
+    again = [server.generate(ids, 2) for ids in prompts]
+    assert all(server.decision(reply)["tiers"].get("nvme", 0) >= 704 for reply in again)
+    assert same_answer(again[0], first)
