@@ -77,7 +77,8 @@ class MemoryIndex:
 
     def set_layout(self, layout: KvLayout) -> None:
         self.layout = layout
-        self._block_tokens, self._block_bytes = layout.block_tokens, layout.block_bytes
+        self._block_tokens = layout.block_tokens
+        self._block_bytes = layout.block_bytes, layout.stored.block_bytes  # by level
         self.has_points = layout.point_bytes > 0
 
     # What the tree calls.
@@ -149,7 +150,8 @@ class MemoryIndex:
         gpu = host = blocks = len(state.keys) or len(node.key) // self._block_tokens
         if self.has_points:
             gpu_bytes, host_bytes = self.tree.point_bytes(node)
-            gpu, host = gpu - (-gpu_bytes // self._block_bytes), host - (-host_bytes // self._block_bytes)
+            gpu -= -gpu_bytes // self._block_bytes[GPU]
+            host -= -host_bytes // self._block_bytes[HOST]
         gpu, host = gpu * on_gpu, host * in_host
         tenant, before = state.scope.tenant, state.accounted
         if (tenant, gpu, host) != before:

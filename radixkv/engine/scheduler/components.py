@@ -29,7 +29,8 @@ TreeNode = Any
 class PointComponent(TreeComponent):
     """What both kinds add to SGLang's class, which comes after this one among their bases."""
 
-    unit_bytes = 0  # of one token of a window, or of one state, over all ranks of the group
+    # Of one token of a window, or of one state, over all ranks of the group: on the GPU, and in host memory.
+    unit_bytes = (0, 0)
 
     @property
     @abstractmethod
@@ -80,7 +81,7 @@ class PointComponent(TreeComponent):
     def owned_bytes(self, node: Node) -> tuple[int, int]:
         data = self._data(node)
         gpu, host = (0 if value is None else len(value) for value in (data.value, data.host_value))
-        return gpu * self.unit_bytes, host * self.unit_bytes
+        return gpu * self.unit_bytes[GPU], host * self.unit_bytes[HOST]
 
     @override
     def finalize_match_result_in_cache(self, params: Any, result: Any) -> object:

@@ -168,9 +168,11 @@ class Assembly:
         layout = replace(self.gpu.layout, parts=parts, packed=packed, lookahead_tokens=int(tree.is_eagle))
         self.gpu = self.gpu._replace(layout=layout, int8_parts=packed or int8_parts)
         tree.index.set_layout(layout)
+        stored = {part.name: part.point_bytes for part in layout.stored.parts}
         for part in parts:
             if part.point_bytes:
-                by_kind[part.name].unit_bytes = part.point_bytes // (part.window_tokens or 1)
+                units = part.window_tokens or 1
+                by_kind[part.name].unit_bytes = part.point_bytes // units, stored[part.name] // units
 
     def _identity(self, scheduler: Any) -> bytes:
         """It is the same on every rank, so that all ranks' policies see the same blocks."""
