@@ -114,8 +114,11 @@ def _fork(run: Callable[[], object], env: Mapping[str, str], first: Callable[[],
     try:
         os.setsid()
         first()
-        for descriptor in _open_files() - _libraries_files:
-            os.close(descriptor)
+        # Their numbers stay taken. An inherited object that is collected later closes its number, and must
+        # not find another file there.
+        inherited, nothing = _open_files() - _libraries_files, os.open(os.devnull, os.O_RDONLY)
+        for descriptor in inherited:
+            os.dup2(nothing, descriptor, inheritable=False)
         for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
             signal.signal(number, signal.SIG_DFL)
         os.environ.clear()
