@@ -13,8 +13,6 @@ from radixkv.policy.history import History
 from radixkv.policy.marks import Mark
 
 ANY: Any = object()
-# Scores are estimates. Of the leaves within this factor of the lowest, the oldest goes, as under LRU.
-_MARGIN = 1.15
 
 
 class _Entry(NamedTuple):
@@ -152,7 +150,7 @@ class Policy:
                     queue.refresh(table.scores, row, now_s)
                 if queue.lowest <= limit:
                     cheap += queue.candidates
-                    limit = min(limit, queue.lowest * _MARGIN)
+                    limit = min(limit, queue.lowest * table.margin)
         return min((entry for score, entry in cheap if score <= limit), default=None)
 
     def _enqueue(self, entry: _Entry, row: int) -> None:

@@ -12,7 +12,7 @@ from typing import TypeVar
 import numpy as np
 
 from radixkv.policy.ages import BINS, outlook, tally
-from radixkv.policy.marks import ENDED, PROMISED, Mark, Traits
+from radixkv.policy.marks import ENDED, PROMISED, PROMPT, Mark, Traits
 from radixkv.policy.rates import Rates, prior
 
 _HALF_LIFE_VISITS = 16_000
@@ -21,7 +21,12 @@ _LONGEST_INTERVAL_VISITS = 128
 # visits, it also keeps hot prefixes on trust: it cannot yet tell that a flood of prompts will not return.
 _FEWEST_REUSES = 32
 _TRUSTING_VISITS = 256
+# Trust ends sooner once this many conversations have come back for a third or later turn. Among those, a
+# prefix that several requests shared is soon left behind, and trust would keep it at their cost.
+_FEWEST_TURNS = 8
 _TRUSTED_SCORE = 1e9
+# The range of `ReuseTable.margin`, which is halfway down after this many visits. Early scores are rough.
+_FIRST_MARGIN, _LAST_MARGIN, _MARGIN_VISITS = 2.75, 1.15, 256
 # Learning takes one short step at each visit, and a step reads at most this many entries of the ledger.
 _STEP_WAITS = 4096
 
@@ -45,12 +50,15 @@ class ReuseTable:
         self.reuses = np.zeros((0, BINS))
         self.waited_s = np.zeros((0, BINS))
         self.version = 0  # of the scores
+        # Of the leaves that score within this factor of the lowest, the oldest goes, as under LRU.
+        self.margin = _FIRST_MARGIN
         self.visits = 0
         self._rates = Rates()
         self._rows: dict[tuple[int, ...], int] = {}  # by traits, and by each of their leading parts
         self._learned_at = 0
         self._learning: Iterator[None] = iter(())  # its remaining steps
         self._is_informed = False
+        self._trusts = True
         self._weights = self._squares = 0.0
         # The ledger of waits that go on, by slot. A free slot has no weight.
         self._row, self._since_s, self._weight = array("d"), array("d"), array("d")
@@ -165,17 +173,20 @@ class ReuseTable:
     def _score(self) -> Generator[None, None, None]:
         self._is_informed = self._is_informed or self.reuses.sum() >= _FEWEST_REUSES
         if self._is_informed:
+            turns = [kind.role == PROMPT and kind.uses > 0 and kind.growth > 0 for kind in self.traits]
+            self._trusts = self.visits < _TRUSTING_VISITS and self.reuses[turns].sum() < _FEWEST_TURNS
             rates = yield from self._rates.estimate(self.reuses, self.waited_s)
             yield
             self.scores[: len(rates)], self.chances[: len(rates)] = outlook(rates)
             for row, traits in enumerate(self.traits):
                 self._overrule(row, traits)
+            self.margin = _LAST_MARGIN + (_FIRST_MARGIN - _LAST_MARGIN) / (1 + self.visits / _MARGIN_VISITS)
             self.version += 1
 
     def _overrule(self, row: int, traits: Traits) -> None:
         if traits.role >= ENDED:
             self.scores[row] = self.chances[row] = 0
-        elif (self.visits < _TRUSTING_VISITS or not self._is_informed) and traits.is_hot:
+        elif self._trusts and traits.is_hot:
             self.scores[row] = _TRUSTED_SCORE
 
     def _add_row(self, traits: Traits) -> int:

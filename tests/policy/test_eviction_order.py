@@ -53,6 +53,19 @@ def test_a_system_prompt_survives_a_flood_that_lru_loses_it_to(
     assert kept == {"lru": 0, "lru-frequency": 30}
 
 
+def test_among_conversations_a_new_server_does_not_keep_an_abandoned_prefix_on_trust():
+    tier = Tier(400)
+    abandoned = tier.blocks(100)
+    for _ in range(4):
+        tier.serve(tier.blocks(2, after=abandoned), stop="length")
+    for _ in range(8):
+        talks = [tier.blocks(60) for _ in range(4)]
+        for _ in range(6):
+            talks = [tier.serve(tier.blocks(4, after=talk), stop="length") for talk in talks]
+    assert not tier.tree.match(abandoned)
+    assert all(map(tier.holds, talks))
+
+
 @pytest.mark.parametrize("hot_requests", [0, 300])
 def test_prompts_that_never_return_go_oldest_first(hot_requests):
     tier = Tier(110)
