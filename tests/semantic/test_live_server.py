@@ -25,6 +25,7 @@ KEYS = {name: f"{name}-key-0123456789abcdef" for name in ("acme", "beta", "admin
 @pytest.fixture(scope="module")
 def server(serve_module):
     return serve_module(
+        {"compression": "int8", "quality-sample": 0.001, "block-size": 16},  # so that every metric exists
         model=SMOLLM2,
         sglang={"admin-api-key": KEYS["admin"], "dtype": "float32"},
         tenants={

@@ -10,7 +10,7 @@ from radixkv.harness import seeded
 
 pytestmark = pytest.mark.server
 
-SIZES = {"host-memory": {"size": "3072 tokens"}, "nvme": {"size": "8192 tokens"}}
+SIZES = {"host-memory": {"size": "2048 tokens"}, "nvme": {"size": "8192 tokens"}}
 
 
 def converse(server, seed, clients):

@@ -179,7 +179,7 @@ def test_controls_need_the_admin_key_and_bad_input_is_named(server):
     assert refused.status_code == 400
     assert "x-radixkv-returns-in must be a number" in refused.text
     refused = server.http.post("/generate", json={"input_ids": [1, 2, 10**7]})
-    assert (refused.status_code, "token ids must be" in refused.text) == (400, True)
+    assert (refused.status_code, "must be from 0 to" in refused.text) == (400, True)
 
 
 def test_clearing_the_stores_leaves_memory_and_pins_alone(server):
