@@ -31,7 +31,7 @@ from numpy.typing import NDArray
 
 from radixkv.cache.tenants import TenantRules
 from radixkv.core import keys as block_keys
-from radixkv.core.commands import Result, TokenPrefix
+from radixkv.core.commands import Checksums, Result, TokenPrefix
 from radixkv.core.keys import NO_KEYS, Keys
 from radixkv.core.layout import KvLayout
 from radixkv.core.request import RequestMeta
@@ -381,7 +381,7 @@ class Engine(Protocol):
     def check(self) -> Result:
         """Counts locked and leaked tokens. Raises AssertionError if the engine's own invariants fail."""
 
-    def checksums(self, path: Sequence[Node]) -> dict[str, list[str]]:
+    def checksums(self, path: Sequence[Node]) -> Checksums:
         """By tier, a checksum of the bytes that the GPU and host memory hold for each block."""
 
 

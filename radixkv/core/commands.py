@@ -7,6 +7,8 @@ from radixkv.core.namespaces import NamespaceLimits
 
 # A rank's answer. One that failed has "error", a sentence, and "status", the HTTP status that suits it.
 Result = JsonObject
+# By tier, one for each block of a prompt, up to the last that the tier holds. A block that it lacks has None.
+Checksums = dict[str, list[str | None]]
 RPC_METHOD = "radixkv"  # the `RpcReqInput.method` that carries commands
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from radixkv.config.json_types import JsonObject
+from radixkv.core.commands import Checksums
 from radixkv.harness.server import Generation, Server, ServerError, merged
 from radixkv.harness.walk import (
     COLD,
@@ -48,7 +49,7 @@ class _Prompt:
     reference: Generation
     reusable_tokens: int = 0  # of a repeat; known once the prod server has started
     # Checksums by tier, from when it was first computed. Computing it again may round differently.
-    stored: dict[str, list[str]] | None = None
+    stored: Checksums | None = None
 
 
 class _Examiner:
@@ -88,7 +89,7 @@ class _Examiner:
             check.problems.append(f"an invariant is broken: {state.get('problem')}")
         return check
 
-    def _checksums(self, prompt: _Prompt) -> dict[str, list[str]]:
+    def _checksums(self, prompt: _Prompt) -> Checksums:
         """Compression changes a block once, so later restores are held against the first."""
         if not self._compresses:
             return self._server.digest(prompt.ids)
@@ -102,9 +103,8 @@ class _Examiner:
         # What lies past the last resume point is computed again each time.
         blocks = prompt.reusable_tokens // self._block_tokens
         for tier, sums in self._server.digest(prompt.ids).items():
-            same = [
-                now == then for now, then in zip(sums[:blocks], prompt.stored.get(tier, ()), strict=False)
-            ]
+            pairs = zip(sums[:blocks], prompt.stored.get(tier, ()), strict=False)
+            same = [now == then for now, then in pairs if now and then]
             check.blocks_compared += len(same)
             check.blocks_changed += same.count(False)
 

@@ -22,6 +22,7 @@ import psutil
 import yaml
 
 from radixkv.config.json_types import JsonObject
+from radixkv.core.commands import Checksums
 from radixkv.harness import warm
 
 _LOG_TAIL_LINES = 40
@@ -267,8 +268,8 @@ class Server:
     def flush(self) -> None:
         self.post("/flush_cache?timeout=60")
 
-    def digest(self, ids: Sequence[int]) -> dict[str, list[str]]:
-        """By tier: a checksum of each leading block of `ids` that is held there."""
+    def digest(self, ids: Sequence[int]) -> Checksums:
+        """The checksums of the blocks of `ids` that are in memory."""
         return self.post("/radixkv/digest", {"input_ids": list(ids)})["tiers"]
 
     def check(self) -> JsonObject:

@@ -67,10 +67,13 @@ class _Routes:
             raise HTTPException(error.status, str(error)) from None
 
 
-def _checksums(ranks: list[commands.Result]) -> dict[str, list[str]]:
+def _checksums(ranks: list[commands.Result]) -> commands.Checksums:
     """One checksum for each block of each tier, over all the ranks of a group."""
     by_tier = {tier: zip(*(rank[tier] for rank in ranks), strict=True) for tier in ranks[0]}
-    return {tier: [keys.digest(*sums).hex() for sums in blocks] for tier, blocks in by_tier.items()}
+    return {
+        tier: [keys.digest(*sums).hex() if all(sums) else None for sums in blocks]
+        for tier, blocks in by_tier.items()
+    }
 
 
 def _engine_metrics() -> bytes:

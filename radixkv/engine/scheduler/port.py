@@ -13,7 +13,7 @@ from sglang.srt.mem_cache.utils import get_storage_hash_str
 
 from radixkv.cache.base import GPU, Found, Match, Node, Request, Slots, path_to
 from radixkv.cache.ranks import RankGroup
-from radixkv.core.commands import Result, TokenPrefix
+from radixkv.core.commands import Checksums, Result, TokenPrefix
 from radixkv.core.keys import digest
 from radixkv.core.layout import KV
 from radixkv.engine.scheduler import transfer
@@ -191,10 +191,11 @@ class SglangEngine:
                 )
         return {"locked_tokens": sum(len(node.key) for node in locked), "leaked_tokens": leaked}
 
-    def checksums(self, path: Sequence[Node]) -> dict[str, list[str]]:
+    def checksums(self, path: Sequence[Node]) -> Checksums:
         """A checksum in host memory covers the sidecars too, but no window or state."""
         cache, size = self._cache, self._size
-        sums: dict[str, list[str]] = {"gpu": [], "host-memory": []}
+        sums: Checksums = {"gpu": [], "host-memory": []}
+        blocks_above = 0
         gpu_pool = full_pool(cache.token_to_kv_pool_allocator.get_kvcache())
         for node in path:
             data = _data(node)[FULL]
@@ -203,6 +204,7 @@ class SglangEngine:
                     _checksum(gpu_pool.get_cpu_copy(block)).hex() for block in data.value.split(size)
                 ]
             if data.host_value is not None:
+                sums["host-memory"] += [None] * (blocks_above - len(sums["host-memory"]))
                 sidecars = [s.pool_name for s in cache.sidecar_pool_specs if str(s.indices_from_pool) == KV]
                 pools = [
                     cache.full_kv_pool_host,
@@ -211,6 +213,7 @@ class SglangEngine:
                 for index in data.host_value[::size].tolist():
                     pages = [pool.get_data_page(index) for pool in pools if pool.size_per_token]
                     sums["host-memory"].append(_checksum(pages if sidecars else pages[0]).hex())
+            blocks_above += len(node.key) // size
         return sums
 
     def _kv_path(self, tokens: array, extra_key: str | None, salt: str | None) -> list[Node]:
