@@ -70,14 +70,15 @@ class QueueOrder:
         """How many tokens the batch may compute, of the `chunk` that SGLang allows."""
         if not self._trying:
             return chunk
-        return turns.short_batch([*filter(self._may_run, self._jobs)], chunk, self._block) or chunk
+        return turns.short_batch([*filter(self._is_restored, self._jobs)], chunk, self._block) or chunk
 
     def half_done_tokens(self, req: Any, batch: int) -> int | None:
         """How much of the batch the half-done prompt may take, or None for all of it."""
         if not self._trying:
             return None
-        ahead = filter(self._may_run, takewhile(lambda job: job.request is not req, self._jobs))
-        room = turns.room_ahead([*takewhile(self._is_uncut, ahead)], batch, self._block)
+        ahead = filter(self._is_restored, takewhile(lambda job: job.request is not req, self._jobs))
+        fitting = takewhile(lambda job: job.work < batch and self._is_uncut(job), ahead)
+        room = turns.room_ahead([*filter(self._has_room, fitting)], batch, self._block)
         return (batch - room) // self._block * self._block if room else None
 
     def _work_done(self) -> int:
@@ -115,10 +116,15 @@ class QueueOrder:
         tenant, weight = (state.meta.tenant, state.meta.weight) if state else ("", 1.0)
         return Job(req, tenant, weight, work, now - getattr(req, "radixkv_arrival", now))
 
-    def _may_run(self, job: Job[Any]) -> bool:
+    def _is_restored(self, job: Job[Any]) -> bool:
         transfers = self._cache.manager.transfers
         ready = transfers is None or transfers.restorer.ready(job.request.rid)
         self._worth_trying |= not ready  # it gets its try once it has been restored
+        return ready
+
+    def _has_room(self, job: Job[Any]) -> bool:
+        ready = self._cache.manager.may_run(job.request.rid)
+        self._worth_trying |= not ready  # it gets its try once the blocks that it displaces have been copied
         return ready
 
     def _is_uncut(self, job: Job[Any]) -> bool:
