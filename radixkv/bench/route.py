@@ -172,7 +172,7 @@ def command(
 def _compare(replicas: list[Server], ways: dict[str, list[str]], workloads: list[str], rounds: int) -> None:
     """Every run has new text: a flush does not empty sglang-router's own tree."""
     salts = itertools.count()
-    click.echo("| RouteWorkload | Router | Hit rate, % | p50, ms | p95, ms | Busier replica, % of requests |")
+    click.echo("| Workload | Router | Hit rate, % | p50, ms | p95, ms | Busier replica, % of requests |")
     for workload in workloads:
         results: dict[str, list[list[float]]] = {way: [] for way in ways}
         for number in range(rounds):

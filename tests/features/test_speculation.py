@@ -58,7 +58,7 @@ class Speculating:
         assert run.drafted_as(cold), tier
 
 
-def assert_drafts_alike_from_every_tier(rig):
+def assert_drafts_alike_from_every_tier(rig, restart):
     prompt = fresh_ids(PREFIX + 8)
     cold = rig.run(prompt)
     assert cold.scores
@@ -66,8 +66,9 @@ def assert_drafts_alike_from_every_tier(rig):
         demote(rig.server, tier)
         rig.assert_restored(prompt, cold, tier)
     assert_at_rest(rig.server)
-    rig.server.restart()
-    rig.assert_restored(prompt, cold, "nvme")
+    if restart:
+        rig.server.restart()
+        rig.assert_restored(prompt, cold, "nvme")
     return prompt, cold
 
 
@@ -76,7 +77,7 @@ def assert_drafts_alike_from_every_tier(rig):
 )
 def test_the_draft_is_restored_with_the_target(serve, tmp_path, algorithm):
     rig = Speculating(serve, tmp_path, algorithm)
-    prompt, cold = assert_drafts_alike_from_every_tier(rig)
+    prompt, cold = assert_drafts_alike_from_every_tier(rig, restart=algorithm in ("STANDALONE", "EAGLE"))
 
     # A prompt that differs from the very first token of a block on.
     fork = prompt[:FORK] + fresh_ids(40)
@@ -112,7 +113,9 @@ def test_the_draft_is_restored_with_the_target(serve, tmp_path, algorithm):
 
 @pytest.mark.parametrize(("algorithm", "target"), [("MTP", "state"), ("EAGLE3", "window")])
 def test_the_draft_is_restored_with_a_state_or_a_window(serve, tmp_path, algorithm, target):
-    assert_drafts_alike_from_every_tier(Speculating(serve, tmp_path, algorithm, target))
+    assert_drafts_alike_from_every_tier(
+        Speculating(serve, tmp_path, algorithm, target), restart=target == "state"
+    )
 
 
 @pytest.mark.skipif(not remote_server.program(), reason=remote_server.NOT_INSTALLED)

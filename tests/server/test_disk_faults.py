@@ -124,8 +124,8 @@ def test_hung_writes_leave_host_memory_usable_and_let_the_server_stop(server, di
     prompts = [seeded.prompt(next(_seeds), 515) for _ in range(12)]  # more than the host pool holds
     for prompt in prompts:
         server.generate(prompt, 1)
-    copies = [block for prompt in prompts[4:] for block in server.digest(prompt)["host-memory"] if block]
-    assert len(copies) >= 96
+    again = [server.decision(server.generate(prompt, 1)) for prompt in reversed(prompts[6:])]
+    assert sum(decision["tiers"].get("host-memory", 0) for decision in again) >= 1024
     sessions = {os.getsid(process.pid) for process in server.processes()}
     assert server.stop() == 0
     assert [pid for session in sessions for pid in guard.members(session)] == []
