@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import click
@@ -16,25 +17,24 @@ _TASKS = ("Say which files are here.", "Is there anything to commit?")
 _CONTEXT_TOKENS = 131_072
 _POOL_TOKENS = 65_536
 _CLIENT_TIMEOUT_S = 600
-# The usual form: tools and the system prompt first, and then the turns.
-_TEMPLATE = """<|im_start|>system
-{% for tool in tools or [] %}{{ tool | tojson }}
-{% endfor %}{% for message in messages %}
-{%- if not loop.first or message.role != 'system' %}<|im_end|>
+# The parts of a chat template. Models differ in which of the first two comes first.
+_SYSTEM = "{{ messages[0].content if messages[0].role == 'system' }}\n"
+_TOOLS = "{% for tool in tools or [] %}{{ tool | tojson }}\n{% endfor %}"
+_TURNS = """{% for message in messages[1 if messages[0].role == 'system' else 0:] %}<|im_end|>
 <|im_start|>{{ message.role }}
-{% endif %}{{ message.content or '' }}{{ message.tool_calls | tojson if message.tool_calls }}
+{{ message.content or '' }}{{ message.tool_calls | tojson if message.tool_calls }}
 {%- endfor %}<|im_end|>
 <|im_start|>assistant
 """
 
 
-def _write_model(folder: Path) -> None:
+def _write_model(template: str, folder: Path) -> None:
     """A tiny Llama with SmolLM2's tokenizer that answers "OK". What is cached does not depend on weights."""
     import torch
     from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
     tokenizer = AutoTokenizer.from_pretrained(options.SMOLLM2, model_max_length=_CONTEXT_TOKENS)
-    tokenizer.chat_template = _TEMPLATE
+    tokenizer.chat_template = template
     tokenizer.save_pretrained(folder)
     (ok,), end = tokenizer.encode("OK"), tokenizer.eos_token_id
     shape = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 1}
@@ -100,15 +100,21 @@ def _second_conversation(server: Server, client: Sequence[str]) -> dict[str, int
 @click.command("client")
 @options.flags_option
 @options.scratch_option
+@click.option(
+    "--tools-first", is_flag=True, help="Use a chat template with the tools before the system prompt."
+)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @click.argument("client", nargs=-1, required=True)
-def command(flags: JsonObject, scratch: Path | None, as_json: bool, client: tuple[str, ...]) -> None:
+def command(
+    flags: JsonObject, scratch: Path | None, tools_first: bool, as_json: bool, client: tuple[str, ...]
+) -> None:
     """Count what a real client's second conversation finds cached, in stock SGLang and in radixkv.
 
     CLIENT is a command that takes a task as its last argument, as in `radixkv bench client -- claude -p`. It
     finds the server in ANTHROPIC_BASE_URL or OPENAI_BASE_URL, or where an argument says {url}.
     """
-    model = seeded.write_once("answers-ok", 0, {"template": _TEMPLATE}, _write_model)
+    template = "<|im_start|>system\n" + (_TOOLS + _SYSTEM if tools_first else _SYSTEM + _TOOLS) + _TURNS
+    model = seeded.write_once("answers-ok", 0, {"template": template}, partial(_write_model, template))
     flags = {"served-model-name": "default", "max-total-tokens": _POOL_TOKENS, **flags}
     results = {}
     with options.scratch_folder(scratch, "client") as folder:
