@@ -51,7 +51,7 @@ def record(tmp_path):
 @pytest.mark.parametrize(
     ("new_model", "host", "blocks", "most"),
     [
-        (lambda tiers: CacheModel(tiers, "lru"), 40, 1, 110),  # 10 blocks are copied ahead
+        (lambda tiers: CacheModel(tiers, "lru"), 40, 1, 112),  # 8 blocks are copied ahead
         (lambda tiers: CacheModel(tiers, "lru"), 8, 1, 86),
         (lambda tiers: CacheModel(tiers, "lru"), 40, 20, 5),  # a load doubles 20 blocks
         (HiCacheModel, 40, 1, 119),
