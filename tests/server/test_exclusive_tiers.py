@@ -61,6 +61,12 @@ def test_two_ranks_keep_the_answers_of_conversations_that_overflow_both_pools(se
             reply = server.generate(ids, 2)
         return ids, reply
 
+    def answer_and_write(ids):
+        """No eviction waits for the disk, so requests that never pause could outrun it."""
+        reply = server.generate(ids, 2)
+        eventually(lambda: server.check() == AT_REST, within_s=20)
+        return reply
+
     with ThreadPoolExecutor(8) as pool:
         last_turns = list(pool.map(converse, range(8)))
     assert any(reply.cached_tokens >= 320 for _, reply in last_turns)
@@ -69,7 +75,7 @@ def test_two_ranks_keep_the_answers_of_conversations_that_overflow_both_pools(se
     eventually(lambda: server.check() == AT_REST, within_s=20)
 
     prompts = [fresh_ids(740) for _ in range(6)]  # half as much again as the two pools hold
-    first, *_ = [server.generate(ids, 2) for ids in prompts]
+    first, *_ = [answer_and_write(ids) for ids in prompts]
     server.evict("host-memory")
     again = [server.generate(ids, 2) for ids in prompts]
     assert all(server.decision(reply)["tiers"].get("nvme", 0) >= 704 for reply in again)
