@@ -11,7 +11,7 @@ from xxhash import xxh3_64_intdigest
 
 from radixkv.bench.serve import counters, figures
 from radixkv.bench.serve.client import Ask, Endpoint, Sample
-from radixkv.bench.serve.contenders import NO_CACHE, Contender
+from radixkv.bench.serve.contenders import NO_CACHE, Contender, LocalContender
 from radixkv.bench.serve.questions import ANSWER_TOKENS, QuizQuestion, questions
 from radixkv.bench.serve.text import Piece, render
 from radixkv.bench.serve.workloads import Request, Scale, Workload, arrival_times, with_background
@@ -114,8 +114,16 @@ class Bench:
         elapsed_s, cpu_s = endpoint.now_s() - started, contender.cpu_s()
         after = counters.parse(endpoint.metrics())
         shares = counters.modelled_shares(before, after, elapsed_s * self.scale.groups)
-        contender.finish_writes()
-        written = contender.written_bytes()
+        try:
+            contender.finish_writes()
+            written = contender.written_bytes()
+        except ServerError as error:  # only a server that was started here raises it
+            assert isinstance(contender, LocalContender)
+            lines = str(error).splitlines()
+            cause = next((line for line in reversed(lines) if "Error: " in line), lines[0])
+            self.notes.append(f"{contender.name} died in a run, and was started again: {cause}")
+            contender.server.restart(crash=True, keep_port=True)
+            written = cpu_s = None
         return samples, {
             "requests_per_s": sum(not sample.error for sample in samples) / elapsed_s,
             "cpu_ms_per_request": cpu_s and cpu_before_s and 1000 * (cpu_s - cpu_before_s) / len(samples),
