@@ -58,7 +58,7 @@ class Speculating:
         assert run.drafted_as(cold), tier
 
 
-def assert_drafts_alike_from_every_tier(rig, restart):
+def assert_drafts_alike_from_every_tier(rig):
     prompt = fresh_ids(PREFIX + 8)
     cold = rig.run(prompt)
     assert cold.scores
@@ -66,9 +66,8 @@ def assert_drafts_alike_from_every_tier(rig, restart):
         demote(rig.server, tier)
         rig.assert_restored(prompt, cold, tier)
     assert_at_rest(rig.server)
-    if restart:
-        rig.server.restart()
-        rig.assert_restored(prompt, cold, "nvme")
+    rig.server.restart()
+    rig.assert_restored(prompt, cold, "nvme")
     return prompt, cold
 
 
@@ -77,7 +76,7 @@ def assert_drafts_alike_from_every_tier(rig, restart):
 )
 def test_the_draft_is_restored_with_the_target(serve, tmp_path, algorithm):
     rig = Speculating(serve, tmp_path, algorithm)
-    prompt, cold = assert_drafts_alike_from_every_tier(rig, restart=algorithm in ("STANDALONE", "EAGLE"))
+    prompt, cold = assert_drafts_alike_from_every_tier(rig)
 
     # A prompt that differs from the very first token of a block on.
     fork = prompt[:FORK] + fresh_ids(40)
@@ -113,9 +112,7 @@ def test_the_draft_is_restored_with_the_target(serve, tmp_path, algorithm):
 
 @pytest.mark.parametrize(("algorithm", "target"), [("MTP", "state"), ("EAGLE3", "window")])
 def test_the_draft_is_restored_with_a_state_or_a_window(serve, tmp_path, algorithm, target):
-    assert_drafts_alike_from_every_tier(
-        Speculating(serve, tmp_path, algorithm, target), restart=target == "state"
-    )
+    assert_drafts_alike_from_every_tier(Speculating(serve, tmp_path, algorithm, target))
 
 
 @pytest.mark.skipif(not remote_server.program(), reason=remote_server.NOT_INSTALLED)
