@@ -57,13 +57,13 @@ def _linear(
 @plugin_hook("sglang.srt.model_executor.model_runner.ModelRunner.forward", HookType.AROUND)
 def _forward(original: Callable[..., object], runner: object, batch: Any, *args: object, **kw: object) -> Any:
     """A load from host memory goes layer by layer beside the pass, so the longer of the two counts."""
-    started_s = clock.now_s()
-    result = original(runner, batch, *args, **kw)
     if batch.forward_mode.is_extend():
         extents = zip(batch.extend_prefix_lens_cpu, batch.extend_seq_lens_cpu, strict=True)
-        clock.wait_until(started_s + _gpu.prefill_s(extents), "prefill")
+        work = clock.working(_gpu.prefill_s(extents), "prefill")
     else:
-        clock.wait_until(started_s + _gpu.decode_s(batch.seq_lens.tolist()), "decode")
+        work = clock.working(_gpu.decode_s(batch.seq_lens.tolist()), "decode")
+    with work:
+        result = original(runner, batch, *args, **kw)
     while clock.spent_s:
         cause, seconds = clock.spent_s.popitem()
         _spent_ms().labels(cause).inc(1000 * seconds * modelled.SPEED)

@@ -240,7 +240,8 @@ class RequestState:
     begun_holds: frozenset[str] = frozenset()
     # Where the model needs resume points: how far some tier has its KV, be that usable or not.
     fork_blocks: int = 0
-    last_round: int = 0  # of the copies to host memory that it waits for
+    awaited_rounds: frozenset[int] = frozenset()  # of copies to host memory, which made room for it
+    awaited_loads: int = 0  # how often it has let other requests' loads end before such a round
     # For the decision log.
     compressed_tokens: int = 0  # the most tokens of compressed KV that it has read
     miss_reason: str | None = None  # set only where a restore fell short
@@ -318,6 +319,18 @@ class Engine(Protocol):
     @property
     def evictable_blocks(self) -> int:
         """How many blocks on the GPU no running request needs."""
+
+    @property
+    def loading_blocks(self) -> int:
+        """How many blocks are on their way from host memory to the GPU."""
+
+    @property
+    def chunk_blocks(self) -> float:
+        """The most that one batch computes, which may be infinite."""
+
+    @property
+    def half_done_blocks(self) -> int:
+        """How many blocks remain of the prompt whose prefill has begun."""
 
     def waiting_requests(self) -> list[Request]: ...
 

@@ -4,12 +4,18 @@ This is the one place that decides when a block gets a copy there. Host memory a
 full one keeps copies only of the GPU's next victims, and of what is on its way to a tier.
 """
 
+import math
 from collections.abc import Iterable
 
 from radixkv.cache.base import GPU, HOST, PENDING_DELETE, Engine, Node, is_copying
 from radixkv.cache.memory import Claim, MemoryIndex
 from radixkv.cache.waiting import Waiting
 from radixkv.config.geometry import ahead_blocks
+
+# A request lets others go ahead for at most so many rounds of copies, and so many looks at their loads.
+_MOST_AWAITED_ROUNDS, _MOST_AWAITED_LOADS = 3, 6
+# The engine evicts a block more for each request of a batch, which is mostly a half-done one and another.
+_SPARE_BLOCKS = 2
 
 
 class Copier:
@@ -21,38 +27,51 @@ class Copier:
         self._most_ahead = max(host_blocks // 2, 1)
         self._rounds = 0
         self._copying: list[Node] = []  # the latest round's nodes, until their copies have ended
-        self._first: tuple[str | None, int] = (None, 0)  # the queue's first request, and the room it needs
+        self._slight_blocks = host_blocks // 32  # holding so many twice costs few hits
+        self._first: tuple[str | None, tuple[int, int]] = (None, (0, 0))  # in the queue, and what it lacks
         self.waits = 0  # how often an eviction has had to wait for a copy
 
     def poll(self) -> None:
-        """Keeps enough victims copied for a step's work, a quota's excess, and the next request to run."""
+        """Keeps enough victims copied for decoding, a quota's excess, and the next batch of prefill."""
         if self._copying:
             if is_copying(self._copying):
                 return
             self._copying = []
             self._engine.retry_admission()  # the copies had locked their paths
         if (rid := self._engine.first_waiting()) != self._first[0]:
-            self._first = rid, 0 if rid is None else self._waiting.gpu_blocks_needed(rid)
+            self._first = rid, self._waiting.lacks(rid)
         free, copied = self._engine.free_blocks(GPU), self._index.outgoing_blocks
-        short = max(self._ahead // 2 - free, self._first[1] - free, self._index.levels[GPU].shares.excess())
+        to_load, uncached = self._first[1]
+        if to_load and (
+            self._engine.half_done_blocks > self._engine.chunk_blocks or self._load_frees_room(to_load)
+        ):
+            to_load = 0  # until its turn, the copies would only take room
+        needed = max(to_load + self._batch_blocks(uncached), self._ahead // 2)
+        short = max(needed - free, self._index.levels[GPU].shares.excess())
         if copied < min(short, self._most_ahead) and copied < self._engine.evictable_blocks:
             self._copy_ahead(short)
 
     def may_run(self, rid: str) -> bool:
         """Whether a waiting request can have its room without an eviction that waits.
 
-        If not, it stays in the queue for two rounds of copies at most, while the running requests go on.
+        If not, it stays in the queue for a few rounds of copies at most, while the running requests go on.
         """
         if (request := self._waiting.get(rid)) is None:
             return True
-        short = self._waiting.gpu_blocks_needed(rid) - self._engine.free_blocks(GPU)
+        to_load, uncached = self._waiting.lacks(rid)
+        short = to_load + self._batch_blocks(uncached) - self._engine.free_blocks(GPU)
         if self._are_copied(short):
             return True
         state = request.radixkv
-        state.last_round = state.last_round or self._rounds + 1
-        if not is_copying(self._copying) and self._rounds < state.last_round:
+        if state.awaited_loads < _MOST_AWAITED_LOADS and self._load_frees_room(to_load):
+            state.awaited_loads += 1
+            return False
+        if len(state.awaited_rounds - {self._rounds}) >= _MOST_AWAITED_ROUNDS:
+            return True
+        if not is_copying(self._copying):
             self._copy_ahead(short)
-        return not is_copying(self._copying) or self._rounds > state.last_round
+        state.awaited_rounds |= {self._rounds}
+        return not is_copying(self._copying)
 
     def computed(self, nodes: Iterable[Node]) -> None:
         """Copies new nodes if there is room to spare. A window or a state is copied in any case, since the
@@ -105,12 +124,25 @@ class Copier:
 
     def abandon(self) -> None:
         """A flush is about to drop the tree."""
-        self._copying, self._first = [], (None, 0)
+        self._copying, self._first = [], (None, (0, 0))
 
     def _lacks_copy(self, node: Node) -> bool:
         if node.evicted or node.state.scope == PENDING_DELETE:
             return False
         return not node.backuped or self._index.tree.lacks_point_copy(node)
+
+    def _batch_blocks(self, uncached: int) -> int:
+        """The room that the next prefill takes, for a half-done prompt and for that many more blocks."""
+        blocks = min(self._engine.half_done_blocks + uncached, self._engine.chunk_blocks)
+        return math.ceil(blocks) + _SPARE_BLOCKS if blocks else 0
+
+    def _load_frees_room(self, blocks: int) -> bool:
+        """Whether copies of that many victims had better wait for the loads that are under way.
+
+        A load leaves duplicates, whose room the copies can take. Made sooner, they push out other blocks.
+        """
+        lacking = blocks - self._engine.free_blocks(HOST)
+        return lacking > self._slight_blocks and self._engine.loading_blocks > self._slight_blocks
 
     def _are_copied(self, blocks: int) -> bool:
         """Whether that many of the next victims could leave at once."""

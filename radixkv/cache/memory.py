@@ -209,16 +209,22 @@ class MemoryIndex:
     def choose_outgoing(self, blocks: int, slack: int) -> list[Node]:
         """Makes `outgoing` the nodes that the GPU would give up if it had to free that many blocks now.
 
-        The last is left whole if it has its copy, or is no more than `slack` too long.
+        Those that were copied for it before stay first, so that the next eviction need not wait for new
+        copies. The last is left whole if it has its copy, or is no more than `slack` too long.
         """
         gpu, chosen = self.levels[GPU], {}
+        earlier = () if gpu.shares.excess() else self.outgoing
+        copied = (node for node in earlier if node in gpu.policy and self._can_leave_at_once(node))
         self.outgoing, parents = {}, []
         children_gone: Counter[Node] = Counter()
         while blocks > 0:
-            node, kept = self._choose(gpu, max(blocks, self._least_cut_blocks))
+            if node := next(copied, None):
+                gpu.policy.discard(node)
+            else:
+                node, kept = self._choose(gpu, max(blocks, self._least_cut_blocks))
             if node is None:
                 break
-            if kept > slack and not node.backuped:
+            if not node.backuped and kept > slack:
                 self.tree.split(node, kept)
             chosen[node] = len(node.key) // self._block_tokens
             blocks -= chosen[node]
@@ -420,12 +426,19 @@ class MemoryIndex:
         if tenant == PENDING_DELETE.tenant:
             return None
         for node in self.outgoing:
-            state = node.state
-            if node.backuped and node in gpu and state.wanted <= rival.state.wanted:
-                is_spare = state.scope.tenant == tenant or gpu.shares.is_spare(state.scope.tenant)
-                if is_spare and not self.held(node, GPU)[0]:
-                    return node
+            if (
+                node in gpu
+                and node.state.wanted <= rival.state.wanted
+                and self._can_leave_at_once(node, tenant)
+            ):
+                return node
         return None
+
+    def _can_leave_at_once(self, node: Node, payer: int | None = None) -> bool:
+        """Whether the node has its copy, and is kept by no hold and by no reserve but the `payer`'s."""
+        tenant = node.state.scope.tenant
+        is_spare = tenant == payer or self.levels[GPU].shares.is_spare(tenant)
+        return node.backuped and is_spare and not self.held(node, GPU)[0]
 
     def _stays(self, node: Node) -> None:
         """The node is no longer among the next victims."""

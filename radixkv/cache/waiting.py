@@ -59,14 +59,13 @@ class Waiting:
             entry.found, entry.marked = Found(root, root), None
         self._unmarked.clear()
 
-    def gpu_blocks_needed(self, rid: str) -> int:
-        """How much room on the GPU a waiting request will take: all of its prompt that is not there."""
-        if (entry := self._entries.get(rid)) is None:
-            return 0
+    def lacks(self, rid: str | None) -> tuple[int, int]:
+        """The blocks of a waiting request that have to be loaded to the GPU, and those to be computed."""
+        if rid is None or (entry := self._entries.get(rid)) is None:
+            return 0, 0
         self.mark()
         assert entry.found is not None
-        tree, request = self._index.tree, entry.request
-        path = path_to(entry.found.kv)
-        there = sum(len(node.key) for node in path if not node.evicted and tree.find(node.id))
-        tokens = len(request.origin_input_ids) + len(request.output_ids) - there
-        return -(-tokens // self._index.layout.block_tokens)
+        tree, request, size = self._index.tree, entry.request, self._index.layout.block_tokens
+        path = [node for node in path_to(entry.found.kv) if tree.find(node.id)]
+        uncached = len(request.origin_input_ids) + len(request.output_ids) - sum(len(n.key) for n in path)
+        return sum(len(node.key) for node in path if node.evicted) // size, -(-uncached // size)

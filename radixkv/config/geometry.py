@@ -11,6 +11,6 @@ def ahead_blocks(gpu_blocks: int, host_blocks: int) -> int:
     """How many of the GPU's next victims are kept copied to host memory.
 
     The two pools together hold that much less than their sum, so it is only enough for decoding to go on.
-    The room that a queued request needs is copied for that request.
+    The room that a prefill needs is copied for that prefill.
     """
     return min(max(gpu_blocks // 32, _FEWEST_AHEAD_BLOCKS), gpu_blocks // 8, host_blocks // 4)

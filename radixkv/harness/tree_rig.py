@@ -72,7 +72,11 @@ class Rig:
             if has_host:
                 self.cache.init_hicache(get_context().server_args, params)
             self.scheduler = SimpleNamespace(
-                waiting_queue=[], running_batch=SimpleNamespace(reqs=[]), last_batch=None, chunked_req=None
+                waiting_queue=[],
+                running_batch=SimpleNamespace(reqs=[]),
+                last_batch=None,
+                chunked_req=None,
+                chunked_prefill_size=None,
             )
             ranks, capacities = RankGroup(), {"gpu": pool_blocks * BLOCK_TOKENS}
             engine = SglangEngine(self.scheduler, self.cache, ranks)

@@ -40,6 +40,17 @@ def test_a_copy_holds_up_only_those_who_wait_for_it(monkeypatch):
         out.due_s = back.due_s = 0.0
 
 
+@pytest.mark.parametrize(("load_s", "waited_s"), [(400, 0), (900, 300)])
+def test_a_load_counts_as_a_wait_only_where_it_outlasts_the_pass_beside_it(load_s, waited_s, monkeypatch):
+    monkeypatch.setattr(modelled.time, "sleep", lambda _: None)
+    clock = modelled.GpuClock()
+    clock.end_idleness()
+    started_s = clock.now_s()
+    with clock.working(600, "prefill"):
+        clock.wait_until(started_s + load_s, "copies")
+    assert (clock.spent_s["prefill"], clock.spent_s["copies"]) == pytest.approx((600, waited_s), abs=1)
+
+
 @pytest.mark.server
 @pytest.mark.skipif(has_gpu(), reason="the stand-in runs on the CPU")
 def test_two_tenants_take_turns_on_a_modelled_gpu(cli, tmp_path):

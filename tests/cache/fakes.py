@@ -176,7 +176,8 @@ class FakeEngine:
 class WithoutGpu:
     """The fake engine, with those members that an engine names as its tree or its host memory do."""
 
-    evictable_blocks = 0
+    evictable_blocks = loading_blocks = half_done_blocks = 0
+    chunk_blocks = 64
 
     def __init__(self, engine):
         self._engine = engine

@@ -36,11 +36,15 @@ def flood(rig, count, blocks=4, first=100, tenant=""):
     return prompts
 
 
+def held_blocks(rig, prompts):
+    return sum(sum(rig.held(labels)) for labels in prompts)
+
+
 @pytest.mark.parametrize("host_blocks", [16, 32, 64])
 def test_the_two_pools_hold_their_sum_less_the_next_victims_and_no_eviction_waits(host_blocks):
     rig = HostRig(GPU_BLOCKS, host_blocks)
     prompts = flood(rig, 40)
-    held = sum(sum(rig.held(labels)) for labels in prompts)
+    held = held_blocks(rig, prompts)
     assert held >= GPU_BLOCKS + host_blocks - 2 * ahead_blocks(GPU_BLOCKS, host_blocks)
     fitting = prompts[-(held // 4 - 2) :]
     assert [rig.ask(labels) for labels in fitting * 2] == [4] * 2 * len(fitting)
@@ -55,6 +59,45 @@ def test_a_request_larger_than_the_standing_copies_waits_in_the_queue_and_not_in
     rig.run(large)
     assert rig.manager.copier.waits == 0
     assert [rig.held(labels) for labels in prompts[-8:]] == [(0, 4)] * 4 + [(4, 0)] * 4
+
+
+@pytest.mark.parametrize(("chunk_blocks", "most_lost"), [(2, 4), (None, 20)])
+def test_a_long_cold_prompt_has_room_copied_for_its_first_chunk_alone(chunk_blocks, most_lost):
+    rig = HostRig(GPU_BLOCKS, 64)
+    rig.scheduler.chunked_prefill_size = chunk_blocks and chunk_blocks * BLOCK_TOKENS
+    prompts = flood(rig, 30)
+    before = held_blocks(rig, prompts)
+    large = rig.arrive([1] * 20)
+    rig.step(4)
+    assert rig.cache.check_prefetch_progress(large)
+    assert most_lost - 4 <= before - held_blocks(rig, prompts) <= most_lost
+
+
+def test_a_request_takes_the_room_that_the_load_before_it_leaves_in_host_memory():
+    rig = HostRig(GPU_BLOCKS, 64)
+    prompts = flood(rig, 10, blocks=12)
+    first, second = [rig.arrive([*labels, 7]) for labels in prompts if rig.held(labels) == (0, 12)][-2:]
+    while rig.admit(first) is None:
+        rig.step()
+    before = held_blocks(rig, prompts)
+    rig.cache.copy_ahead()
+    assert rig.admit(second) is None
+    rig.end(first)
+    assert rig.run(second) == 12
+    assert before - held_blocks(rig, prompts) < 6  # copies made beside the load would cost all 12
+    assert rig.manager.copier.waits == 0
+
+
+def test_victims_that_have_their_copies_stay_first_when_a_cheaper_one_turns_up():
+    rig = HostRig(GPU_BLOCKS, 32)
+    oldest = rig.arrive([1] * 8)
+    rig.admit(oldest)
+    flood(rig, 20)
+    rig.scheduler.running_batch.reqs.remove(oldest)
+    rig.cache.unlock(oldest.lock)
+    assert rig.admit(rig.arrive([2] * 6)) is None
+    assert rig.engine.evict(0, 2) >= 2
+    assert rig.manager.copier.waits == 0
 
 
 def test_an_eviction_that_outruns_the_copies_waits_and_loses_nothing_that_fits():

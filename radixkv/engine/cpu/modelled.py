@@ -6,7 +6,8 @@ for prefill and PCIe are fitted to `radixkv bench restore` on an H200. The other
 
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 VARIABLE = "RADIXKV_MODELLED_GPU"  # turns the stand-in on, and holds `Gpu.tokens_each`
@@ -71,6 +72,13 @@ class GpuClock:
         if moment_s > self._now_s:
             self._move_to(moment_s, cause)
             time.sleep(max(0.0, moment_s - time.monotonic()))
+
+    @contextmanager
+    def working(self, seconds: float, cause: str) -> Iterator[None]:
+        """Work that goes on beside the body. Only what the body waits for beyond it counts as a wait."""
+        self._move_to(done_s := self.now_s() + seconds, cause)
+        yield
+        time.sleep(max(0.0, done_s - time.monotonic()))
 
     def end_idleness(self) -> None:
         self._now_s = time.monotonic()

@@ -34,6 +34,12 @@ class TieredCache(UnifiedRadixCache):
             req.skip_radix_cache_insert |= req.radixkv.meta.uncached
         self.manager.arrive(req, restore=restore)
 
+    def copy_ahead(self) -> None:
+        """A prefill is about to be launched. Copies that start before it run beside it."""
+        if (copier := self.manager.copier) is not None:
+            copier.poll()
+            self.flush_pending_backups()
+
     @property
     def _restorer(self) -> Restorer | None:
         return self.manager.transfers.restorer if self.manager.transfers else None

@@ -1,5 +1,6 @@
 """SGLang's scheduler as a `cache.base.Engine`."""
 
+import math
 from array import array
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -58,6 +59,22 @@ class SglangEngine:
     @property
     def evictable_blocks(self) -> int:
         return self._tree.full_evictable_size() // self._size
+
+    @property
+    def loading_blocks(self) -> int:
+        controller = self._cache.cache_controller
+        queued = sum(len(load.host_indices) for load in controller.load_queue)
+        return (queued + sum(load.num_tokens for load in controller.ack_load_queue)) // self._size
+
+    @property
+    def chunk_blocks(self) -> float:
+        return (self._scheduler.chunked_prefill_size or math.inf) / self._size
+
+    @property
+    def half_done_blocks(self) -> int:
+        req = self._scheduler.chunked_req
+        tokens = 0 if req is None else len(req.full_untruncated_fill_ids) - req.kv.kv_committed_len
+        return -(-tokens // self._size)
 
     def first_waiting(self) -> str | None:
         return next((req.rid for req in self._scheduler.waiting_queue), None)
