@@ -177,10 +177,10 @@ class Planner:
 
     def _recompute_s(self, start: int, stop: int) -> float:
         """What computing these blocks would cost. A prefill holds up every other request, and a read none."""
+        if self._prefill is None:
+            return math.inf
         size = self._layout.block_tokens
-        seconds = (
-            None if self._prefill is None else self._prefill.seconds((stop - start) * size, start * size)
-        )
+        seconds = self._prefill.seconds((stop - start) * size, start * size, self._engine.chunk_blocks * size)
         return math.inf if seconds is None else seconds * (1 + self._engine.request_count)
 
 

@@ -5,6 +5,10 @@ from collections import deque
 
 import numpy as np
 
+_Fit = tuple[float, float, float]  # seconds for a batch, for a token and for an attended pair
+# Noise can give a term a negative weight. Then the best fit without one is taken.
+_TERM_CHOICES = ([1], [0, 1], [0, 2], [1, 2], [0, 1, 2])
+
 
 def _attended(tokens: int, after: int) -> float:
     return tokens * (after + tokens / 2)
@@ -25,7 +29,7 @@ class PrefillCost:
         self._classes: dict[tuple[int, int], deque[tuple[float, float, float]]] = {}
         self._fitted: dict[tuple[int, int], tuple[float, float, float]] = {}  # the sample of each class
         self._warm = False
-        self._fit: tuple[float, float] | None = None
+        self._fit: _Fit | None = None
         self._stale = False
 
     def observe(self, extents: list[tuple[int, int]], seconds: float) -> None:
@@ -42,29 +46,35 @@ class PrefillCost:
         if fitted is None or abs(median[0] * fitted[1] / (fitted[0] * median[1]) - 1) > self._DRIFT:
             self._fitted[size_class], self._stale = median, True
 
-    def seconds(self, tokens: int, after: int = 0) -> float | None:
-        """The time that `tokens` more would add to a prefill, after `after` others. None until measured."""
+    def seconds(self, tokens: int, after: int = 0, chunk_tokens: float = math.inf) -> float | None:
+        """The time that `tokens` more would add to a prefill, after `after` others. None until measured.
+
+        Each `chunk_tokens` of them add a batch. Where most batches are whole chunks, the fit can hardly tell
+        a batch's cost from that of its tokens, so only their sum is to be trusted.
+        """
         if self._stale:
             self._fit, self._stale = self._solve(), False
         if self._fit is None:
             return None
-        per_token, per_pair = self._fit
-        return per_token * tokens + per_pair * _attended(tokens, after)
+        per_batch, per_token, per_pair = self._fit
+        return (per_batch / chunk_tokens + per_token) * tokens + per_pair * _attended(tokens, after)
 
-    def _solve(self) -> tuple[float, float] | None:
+    def _solve(self) -> _Fit | None:
         rows = np.array(list(self._fitted.values()))
         if rows[:, 1].max() < self._LEAST_TELLING_TOKENS:
             return None
         # Each row is divided by its time: errors count in proportion, and a slow outlier weighs little.
         terms = np.column_stack([np.ones(len(rows)), rows[:, 1], rows[:, 2]]) / rows[:, :1]
-        for chosen in ([0, 1, 2], [0, 1], [1]):
-            if len(chosen) <= len(rows):
-                scale = terms[:, chosen].max(axis=0)
-                weights = np.zeros(3)
-                weights[chosen] = np.linalg.lstsq(terms[:, chosen] / scale, np.ones(len(rows)))[0] / scale
-                if (weights[chosen] > 0).all():
-                    break
-        return float(weights[1]), float(weights[2])
+        scale, fits = terms.max(axis=0), []
+        for chosen in (choice for choice in _TERM_CHOICES if len(choice) <= len(rows)):
+            weights = np.zeros(3)
+            weights[chosen] = (
+                np.linalg.lstsq((terms / scale)[:, chosen], np.ones(len(rows)))[0] / scale[chosen]
+            )
+            if (weights[chosen] > 0).all():
+                fits.append(weights)
+        per_batch, per_token, per_pair = min(fits, key=lambda fit: round(np.square(terms @ fit - 1).sum(), 9))
+        return float(per_batch), float(per_token), float(per_pair)
 
 
 class RestoreCost:
