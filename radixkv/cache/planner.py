@@ -164,15 +164,14 @@ class Planner:
     def _should_restore(self, search: _Search, depth: int) -> bool:
         match, tier = search.match, search.tiers[0]
         size_bytes = (max(depth - match.kv, 0) + self._layout.point_blocks) * self._block_bytes
-        if tier.speed.seconds(self._queued_bytes(tier) + size_bytes) <= self._recompute_s(
-            match.usable, depth
-        ):
+        queued_bytes = self._queued_bytes(tier)
+        if tier.speed.seconds(queued_bytes + size_bytes) <= self._recompute_s(match.usable, depth):
             return True
-        keys = keys_of(search.request, depth)
-        tier.probe(
-            keys[match.kv :] if depth > match.kv else block_keys.points(keys[-1:]),
-            search.request.radixkv.scope,
-        )
+        # Reads under way measure the tier anyway, and a probe would take its wait behind them for slowness.
+        if not queued_bytes:
+            keys = keys_of(search.request, depth)
+            probed = keys[match.kv :] if depth > match.kv else block_keys.points(keys[-1:])
+            tier.probe(probed, search.request.radixkv.scope)
         return False
 
     def _recompute_s(self, start: int, stop: int) -> float:

@@ -67,10 +67,8 @@ class PrefillCost:
         terms = np.column_stack([np.ones(len(rows)), rows[:, 1], rows[:, 2]]) / rows[:, :1]
         scale, fits = terms.max(axis=0), []
         for chosen in (choice for choice in _TERM_CHOICES if len(choice) <= len(rows)):
-            weights = np.zeros(3)
-            weights[chosen] = (
-                np.linalg.lstsq((terms / scale)[:, chosen], np.ones(len(rows)))[0] / scale[chosen]
-            )
+            weights, scaled = np.zeros(3), terms[:, chosen] / scale[chosen]
+            weights[chosen] = np.linalg.lstsq(scaled, np.ones(len(rows)))[0] / scale[chosen]
             if (weights[chosen] > 0).all():
                 fits.append(weights)
         per_batch, per_token, per_pair = min(fits, key=lambda fit: round(np.square(terms @ fit - 1).sum(), 9))

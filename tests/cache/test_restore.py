@@ -134,6 +134,16 @@ def test_a_slow_disk_is_read_only_if_prefill_would_cost_everyone_more(seconds_pe
     assert request.radixkv.declined == rank.ready(request) == bool(rank.tier.probes) == (not restores)
 
 
+def test_a_store_that_is_declined_for_its_queue_is_not_probed():
+    rank, other = stored(restore="auto"), list(range(20, 31))
+    rank.store(other)
+    rank.arrive(other)
+    rank.tier.speed.observe(10 << 20, 1.0)
+    teach_prefill(rank, 0.001)
+    assert rank.arrive(PROMPT).radixkv.declined
+    assert (len(rank.tier.reads), bool(rank.tier.probes)) == (1, False)
+
+
 def test_a_restore_waits_until_an_earlier_one_gives_up_its_room():
     rank = stored(host_blocks=16)
     other = list(range(20, 31))
