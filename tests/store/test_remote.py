@@ -113,14 +113,14 @@ def test_blocks_that_come_without_pages_are_renewed_and_never_written(server, st
     assert outcome(store.put(KEYS, memory.pages.take(slice(0)), Meta(0), start=30)) == (30, None)
 
 
-def test_a_long_transfer_moves_in_larger_batches(server, connect, monkeypatch):
+def test_a_long_write_moves_in_larger_batches_and_a_long_read_does_not(server, connect, monkeypatch):
     monkeypatch.setattr(remote_store, "LARGEST_BATCH_BYTES", 16 * BLOCK_BYTES)
     store, keys = connect(server.settings), chain(1, 96)
     server.command("CONFIG", "RESETSTAT")
     assert heals(store, keys)
     calls = server.command("INFO", "commandstats")
     assert b"cmdstat_mset:calls=6," in calls
-    assert b"cmdstat_mget:calls=12," in calls
+    assert b"cmdstat_mget:calls=24," in calls
 
 
 def test_a_put_writes_only_what_is_missing(server, store):

@@ -16,8 +16,9 @@ from radixkv.store.remote.values import Names, Staging, parents_of
 from radixkv.store.transfer import Transfer
 from radixkv.store.types import Keys, Meta, Pages
 
+# Each batch costs time under the GIL. But larger ones are slower to read, and a request waits for a read.
 BATCH_BYTES = 4 << 20
-LARGEST_BATCH_BYTES = 16 << 20
+LARGEST_BATCH_BYTES = 16 << 20  # of a write
 MAX_BATCH_BLOCKS = 64
 _FIRST_LOOKUP_BLOCKS = 128  # so that a long prompt that misses early costs little
 _NAMES_PER_CALL = 2048
@@ -64,14 +65,6 @@ class RemoteStore:
 
     def _allows(self, kind: str) -> bool:
         return self._enabled and not self._lanes.closed and self._health.allows(kind)
-
-    def _batch_blocks(self, lane: str, blocks: int) -> int:
-        """Each batch costs time under the GIL, so they are as large as still gives every worker one.
-
-        Reads stop at half the size, since a request waits for them and the largest batches slow them down.
-        """
-        most_blocks = self._most_blocks // 2 if lane == "read" else self._most_blocks
-        return max(self._least_blocks, min(most_blocks, -(-blocks // WORKERS[lane])))
 
     @property
     def purges_owed(self) -> int:
@@ -131,7 +124,7 @@ class RemoteStore:
             return Transfer(0, None if self.available else "unavailable")
         task = Task(self._lanes, "read", len(keys))
         read = partial(self._read, task, keys.copy(), SpanTable(pages), namespace)
-        step = self._batch_blocks("read", len(keys))
+        step = self._least_blocks
         with self._lock:
             self._lanes.submit(
                 task, *(partial(read, slice(at, at + step)) for at in range(0, len(keys), step))
@@ -212,7 +205,7 @@ class RemoteStore:
                 task.succeed(before + 1, row)
             worker.checkpoint()
             write = partial(self._write, task, names, parents, pages, first, meta)
-            step = self._batch_blocks("write", len(wanted))
+            step = max(self._least_blocks, min(self._most_blocks, -(-len(wanted) // WORKERS["write"])))
             task.last = partial(self._touch, names)
             self._lanes.submit(
                 task, *(partial(write, wanted[at : at + step]) for at in range(0, len(wanted), step))
