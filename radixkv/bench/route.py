@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import os
 import random
 import time
 from collections import deque
@@ -154,7 +155,9 @@ def command(
         cache: JsonObject = {tier: {"size": f"{tokens} tokens"} for tier, tokens in _TIERS.items()}
         cache = merged(cache, {"tiers": list(_TIERS), "nvme": {"drive-writes-per-day": "unlimited"}})
         settings = merged(options.model_settings("seeded", tokenizer | flags), {"kv-cache": cache})
-        replicas = [stack.push(Server(settings, folder / name)) for name in "ab"]
+        # In a stage each replica has a device of its own. With all the cores each, two would slow each other.
+        threads = {"OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // 2))}
+        replicas = [stack.push(Server(settings, folder / name, env=threads)) for name in "ab"]
         for replica in replicas:
             replica.spawn()
         urls = [replica.wait_until_ready().url for replica in replicas]
