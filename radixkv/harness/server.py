@@ -36,6 +36,12 @@ class ServerError(RuntimeError):
     """The server did not start, ended, or refused a request."""
 
 
+def cause_of(error: Exception) -> str:
+    """One line of an error: the last exception that it quotes from a server's log, or else its last line."""
+    lines = str(error).splitlines()
+    return next((line for line in reversed(lines) if "Error: " in line), lines[-1])
+
+
 @dataclass(frozen=True)
 class Generation:
     """A finished answer from `/generate`, with the times that the client saw."""

@@ -17,7 +17,7 @@ from radixkv.bench.serve.text import Piece, render
 from radixkv.bench.serve.workloads import Request, Scale, Workload, arrival_times, with_background
 from radixkv.config.json_types import JsonObject
 from radixkv.harness.options import Refusal
-from radixkv.harness.server import ServerError
+from radixkv.harness.server import ServerError, cause_of
 
 Run = JsonObject  # as it stands in the JSON result
 
@@ -119,9 +119,7 @@ class Bench:
             written = contender.written_bytes()
         except ServerError as error:  # only a server that was started here raises it
             assert isinstance(contender, LocalContender)
-            lines = str(error).splitlines()
-            cause = next((line for line in reversed(lines) if "Error: " in line), lines[0])
-            self.notes.append(f"{contender.name} died in a run, and was started again: {cause}")
+            self.notes.append(f"{contender.name} died in a run, and was started again: {cause_of(error)}")
             contender.server.restart(crash=True, keep_port=True)
             written = cpu_s = None
         return samples, {
@@ -230,10 +228,7 @@ class Bench:
                     self._warm_up(other, contender, "second")
                     answers["rerouted"] = other.send(asks)
         except (ServerError, Refusal) as error:  # there may be no room for it, and the rest still stands
-            lines = str(error).splitlines()
-            self.notes.append(
-                f"No rerouted state for {contender.name}: {' '.join(lines[:1] + lines[1:][-2:])}"
-            )
+            self.notes.append(f"No rerouted state for {contender.name}: {cause_of(error)}")
         return answers
 
 

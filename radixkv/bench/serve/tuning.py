@@ -11,7 +11,7 @@ from radixkv.bench.serve.workloads import Scale
 from radixkv.config.geometry import DEFAULT_BLOCK_TOKENS
 from radixkv.config.json_types import JsonObject
 from radixkv.harness.options import Refusal
-from radixkv.harness.server import ServerError
+from radixkv.harness.server import ServerError, cause_of
 
 Factor = Sequence[JsonObject]  # flags that exclude each other; the first are the guess
 
@@ -52,8 +52,7 @@ def _trial(flags: JsonObject, measure: Callable[[JsonObject], list[Run]]) -> Jso
     try:
         runs = summary.best_runs(measure(flags))
     except (ServerError, Refusal) as error:
-        cause = str(error).splitlines()[-1]
-        return {"flags": flags, "requests_per_s": 0.0, "within_limit": 0, "error": cause}
+        return {"flags": flags, "requests_per_s": 0.0, "within_limit": 0, "error": cause_of(error)}
     rates = [run["requests_per_s"] for run in runs]
     return {
         "flags": flags,
