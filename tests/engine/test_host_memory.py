@@ -90,14 +90,18 @@ def test_a_request_takes_the_room_that_the_load_before_it_leaves_in_host_memory(
 
 def test_victims_that_have_their_copies_stay_first_when_a_cheaper_one_turns_up():
     rig = HostRig(GPU_BLOCKS, 32)
+    rig.ask([1] * 8)
     oldest = rig.arrive([1] * 8)
     rig.admit(oldest)
     flood(rig, 20)
     rig.scheduler.running_batch.reqs.remove(oldest)
     rig.cache.unlock(oldest.lock)
-    assert rig.admit(rig.arrive([2] * 6)) is None
-    assert rig.engine.evict(0, 2) >= 2
-    assert rig.manager.copier.waits == 0
+    index = rig.manager.index
+    copied = [node for node in index.outgoing if node.backuped]
+    assert copied
+    chosen = index.choose_outgoing(index.outgoing_blocks + 8, 0)
+    assert chosen[: len(copied)] == copied
+    assert chosen[len(copied)].id == oldest.last_node
 
 
 def test_an_eviction_that_outruns_the_copies_waits_and_loses_nothing_that_fits():
