@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 VARIABLE = "RADIXKV_MODELLED_GPU"  # turns the stand-in on, and holds `Gpu.tokens_each`
 METRIC = "modelled_gpu_ms_total"  # by what the GPU did
-SPEED = 20
+SPEED = 10  # at 20, two shared cores fall behind on short prompts and on int8
 POOL_TOKENS = 412_000
 CHUNK_TOKENS = 8192
 TOKEN_BYTES = 131_072
