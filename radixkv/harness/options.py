@@ -95,12 +95,13 @@ def model_settings(model: str, flags: JsonObject) -> JsonObject:
 def scratch_folder(parent: Path | None, purpose: str) -> Iterator[Path]:
     """A private folder for servers, removed on any exit. A server's failure becomes a plain message.
 
-    The default parent is the user's cache folder, since the temporary folder is often memory.
+    The default parent is the user's cache folder, since the temporary folder is often memory. The path is
+    absolute, because servers run in other folders.
     """
     parent = parent or seeded.cache_folder()
     try:
         parent.mkdir(parents=True, exist_ok=True)
-        scratch = tempfile.TemporaryDirectory(prefix=f"radixkv-{purpose}-", dir=parent)
+        scratch = tempfile.TemporaryDirectory(prefix=f"radixkv-{purpose}-", dir=parent.absolute())
     except OSError as error:
         raise Refusal(
             f"cannot make a folder in {parent}: {error.strerror}; choose one with --scratch"

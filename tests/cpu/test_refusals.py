@@ -1,9 +1,12 @@
 """Commands that start servers refuse bad input before they start one."""
 
+from pathlib import Path
+
 import pytest
 from click.testing import CliRunner
 
 from radixkv.cli import main
+from radixkv.harness.options import scratch_folder
 
 
 @pytest.mark.parametrize(
@@ -27,3 +30,10 @@ def test_bad_input_exits_2_and_names_the_cause(tmp_path, monkeypatch, arguments,
     assert cause in result.output
     assert "Traceback" not in result.output
     assert [path.name for path in tmp_path.iterdir()] == ["typo.yaml"]
+
+
+def test_a_relative_scratch_folder_is_found_from_any_other_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with scratch_folder(Path(), "test") as folder, monkeypatch.context() as server:
+        server.chdir("/")
+        assert folder.is_dir()
