@@ -383,7 +383,9 @@ def test_the_log_and_the_metrics_know_tenants_apart(prod):
 
 def test_memory_only_leaves_nothing_on_the_disk_but_counts(prod):
     def traced():
-        return len(prod.http.get("/radixkv/trace").text.splitlines())
+        """Only prompts of this test's length count, since an earlier test's abort can be traced late."""
+        lines = prod.http.get("/radixkv/trace").text.splitlines()
+        return sum(json.loads(line)["input_tokens"] == 65 for line in lines)
 
     prod.flush()
     senders = [("clinic", "false"), ("globex", "True"), ("globex", "false")]
