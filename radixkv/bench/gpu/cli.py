@@ -106,7 +106,7 @@ def command(
         rehearse, host, seconds, [CaseResult(name) for name in CASES if name in (only or CASES)]
     )
     with options.scratch_folder(scratch, "gpu") as folder:
-        setup = GpuSetup(str(folder.absolute()), flags, rehearse, [size for _, size in gpus])
+        setup = GpuSetup(str(folder), flags, rehearse, [size for _, size in gpus])
         for case in report.cases:
             if obstacle := CASES[case.name].obstacle(setup):
                 case.status, case.cause = "skipped", obstacle
